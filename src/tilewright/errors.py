@@ -1,0 +1,13 @@
+"""The errors that a model, file, option or input can cause."""
+
+
+class Error(Exception):
+    """Base of every error that a model, file, option or input can cause."""
+
+
+class InputError(Error):
+    """A bad call: the inputs do not fit the model."""
+
+
+class UnsupportedError(Error):
+    """A valid model that Tilewright cannot compile."""

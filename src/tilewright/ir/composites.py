@@ -1,0 +1,242 @@
+"""Raised ops: those that sit above the primitives, and are defined by one stable decomposition.
+
+The interpreter, the minimal pipeline and most kernels see only that decomposition.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tilewright.ir import functions as fn
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import FLOATS, DType, working_type
+from tilewright.ir.functions import Combiner
+from tilewright.ir.graph import Graph, Node, Op, TensorType, expect
+from tilewright.ir.ops import Constant, Pointwise, Windows
+from tilewright.ir.sizes import Shape, Size, maximum, product
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    foldable = False
+    reported: ClassVar[bool] = True
+    """Whether reports count it among the raised ops."""
+
+    def decompose(self, b: Builder, *operands: Node) -> Node:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Unary(Composite):
+    """A function of one float tensor, computed in its working type."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        expect(x.dtype in FLOATS, f"{self.name} cannot take {x}")
+        return x
+
+    def decompose(self, b: Builder, *operands: Node) -> Node:
+        return b.in_working_type(operands[0], lambda x: self.formula(b, x))
+
+    def formula(self, b: Builder, x: Node) -> Node:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Gelu(Unary, Pointwise):
+    """`x` times the normal distribution function of `x`, or its approximation by tanh."""
+
+    approximate: bool = False
+
+    def formula(self, b: Builder, x: Node) -> Node:
+        if self.approximate:
+            scale = 2 * math.sqrt(2 / math.pi)
+            inner = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale))
+            return b.mul(x, b.apply(fn.SIGMOID, inner))
+        return b.mul(b.mul(x, 0.5), b.add(b.apply(fn.ERF, b.mul(x, math.sqrt(0.5))), 1))
+
+
+@dataclass(frozen=True)
+class Silu(Unary, Pointwise):
+    """`x * sigmoid(x)`."""
+
+    def formula(self, b: Builder, x: Node) -> Node:
+        return b.mul(x, b.apply(fn.SIGMOID, x))
+
+
+@dataclass(frozen=True)
+class Normalizer(Unary):
+    """Rescales each group of elements along `axes`, which ascend, by that group's statistics."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x = super().infer(*operands)
+        valid = list(self.axes) == sorted(set(self.axes) & set(range(x.rank)))
+        expect(valid, f"{x} has no axes {list(self.axes)}")
+        return x
+
+    def shifted(self, b: Builder, x: Node) -> Node:
+        return b.sub(x, b.reduce(Combiner.MAXIMUM, x, self.axes, keep=True))
+
+
+@dataclass(frozen=True)
+class Softmax(Normalizer):
+    def formula(self, b: Builder, x: Node) -> Node:
+        powers = b.apply(fn.EXP, self.shifted(b, x))
+        return b.mul(powers, b.div(1, b.sum(powers, self.axes, keep=True)))
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Normalizer):
+    def formula(self, b: Builder, x: Node) -> Node:
+        shifted = self.shifted(b, x)
+        total = b.sum(b.apply(fn.EXP, shifted), self.axes, keep=True)
+        return b.sub(shifted, b.apply(fn.LOG, total))
+
+
+@dataclass(frozen=True)
+class RmsNorm(Normalizer):
+    """`x / sqrt(mean(x²) + epsilon)`. A scale or a bias is an ordinary op after it."""
+
+    epsilon: float
+
+    def formula(self, b: Builder, x: Node) -> Node:
+        power = b.add(b.mean(b.mul(x, x), self.axes, keep=True), self.epsilon)
+        return b.mul(x, b.div(1, b.apply(fn.SQRT, power)))
+
+
+@dataclass(frozen=True)
+class LayerNorm(Normalizer):
+    """The RMS norm of `x - mean(x)`."""
+
+    epsilon: float
+
+    def formula(self, b: Builder, x: Node) -> Node:
+        centred = b.sub(x, b.mean(x, self.axes, keep=True))
+        return RmsNorm(self.axes, self.epsilon).formula(b, centred)
+
+
+@dataclass(frozen=True)
+class Rotary(Composite):
+    """`rotary(x, cos, sin)` is `x*cos + turn(x)*sin`, all of one shape.
+
+    `turn` maps each pair `(p, q)` along `axis` to `(-q, p)`. The pairs are neighbours if
+    `interleaved`, and otherwise one half of the axis apart.
+    """
+
+    axis: int
+    interleaved: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, cos, sin = operands
+        valid = x == cos == sin and x.dtype in FLOATS and self.axis in range(x.rank)
+        expect(valid and x.shape[self.axis] % 2 == 0, f"{x} cannot be rotated by {cos} and {sin}")
+        return x
+
+    def decompose(self, b: Builder, *operands: Node) -> Node:
+        x, cos, sin = (b.cast(x, working_type(x.dtype)) for x in operands)
+        axis, half = self.axis, x.shape[self.axis] // 2
+        pairs, length = x, half
+        if self.interleaved:
+            pairs = b.reshape(x, (*x.shape[:axis], half, 2, *x.shape[axis + 1 :]))
+            axis, length = axis + 1, 1
+        p, q = (b.slice(pairs, axis, start, length) for start in (0, length))
+        turned = b.reshape(b.concat([b.apply(fn.NEG, q), p], axis), x.shape)
+        return b.cast(b.add(b.mul(x, cos), b.mul(turned, sin)), operands[0].dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """`attention(q, k, v, *extras)` is `softmax(score(q @ kᵀ, *extras)) @ v`.
+
+    `q` is `[*batch, queries, depth]`, `k` is `[*batch, keys, depth]` and `v` is
+    `[*batch, keys, width]`. Heads are batch axes, and shared heads are a broadcast.
+
+    `score` is a pointwise function of scalars that holds the scale, masks and soft cap just as
+    the model wrote them. The product has the dtype of its first input. Each extra has the shape
+    of the scores, usually by broadcast. With `guarded`, a probability that is NaN counts as 0.
+    """
+
+    score: Graph
+    dtype: DType
+    guarded: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        q, k, v, *extras = operands
+        valid = q.rank == k.rank == v.rank >= 2 and {q.dtype, k.dtype, v.dtype} <= FLOATS
+        valid = valid and q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1]
+        expect(valid and k.shape[:-1] == v.shape[:-1], f"no attention of {q}, {k} and {v}")
+        scores = (*q.shape[:-1], k.shape[-2])
+        wanted = [TensorType(x.dtype, scores) for x in self.score.inputs[1:]]
+        expect(extras == wanted, f"the scores take {wanted}, not {extras}")
+        return TensorType(self.dtype, (*q.shape[:-1], v.shape[-1]))
+
+    def adjusted(self, b: Builder, product: Node, *extras: Node) -> Node:
+        """Applies `score` to whole tensors."""
+        values = dict(zip(self.score.inputs, [product, *extras], strict=True))
+        for node in self.score.nodes()[len(values) :]:
+            if isinstance(node.op, Constant):
+                values[node] = b.broadcast(b.emit(node.op), product.shape)
+            else:
+                values[node] = b.emit(node.op, *(values[x] for x in node.operands))
+        return values[self.score.outputs[0]]
+
+    def decompose(self, b: Builder, *operands: Node) -> Node:
+        q, k, v, *extras = operands
+        product = b.matmul(q, b.move_axis(k, -1, -2), self.score.inputs[0].dtype)
+        scores = self.adjusted(b, product, *extras)
+        weights = Softmax((q.rank - 1,)).formula(b, b.cast(scores, working_type(scores.dtype)))
+        if self.guarded:
+            weights = b.select(b.apply(fn.IS_NAN, weights), 0, weights)
+        return b.matmul(weights, v, self.dtype)
+
+
+@dataclass(frozen=True)
+class Conv(Composite):
+    """Cross-correlation with the channels last, and zeros for padding.
+
+    `conv(x, w)` takes `[n, *space, groups*inputs]` and `[*window, inputs, groups*outputs]`, and
+    gives `[n, *counts, groups*outputs]`. It accumulates as `MatMul` does.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[Size, ...]
+    after: tuple[Size, ...]
+    groups: int
+    dtype: DType
+    reported = False
+
+    def windows(self, x: Shape, w: Shape) -> Windows:
+        """The windows over the padded input."""
+        padded = (a + size + b for a, size, b in zip(self.before, x[1:-1], self.after, strict=True))
+        parts = zip(padded, w[:-2], self.strides, self.dilations, strict=True)
+        counts = tuple(maximum((n - (k - 1) * d - 1) // s + 1, 0) for n, k, s, d in parts)
+        return Windows(1, counts, w[:-2], self.strides, self.dilations)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, w = operands
+        lengths = map(len, (self.strides, self.dilations, self.before, self.after))
+        valid = {x.rank - 2, *lengths} == {w.rank - 2} and min(self.strides + self.dilations) > 0
+        valid = valid and x.shape[-1] == w.shape[-2] * self.groups and self.groups > 0
+        expect(valid and w.shape[-1] % self.groups == 0, f"{x} cannot be convolved with {w}")
+        counts = self.windows(x.shape, w.shape).counts
+        return TensorType(self.dtype, (x.shape[0], *counts, w.shape[-1]))
+
+    def decompose(self, b: Builder, *operands: Node) -> Node:
+        x, w = operands
+        result, groups = self.infer(x.type, w.type), self.groups
+        padded = b.pad(x, (0, *self.before, 0), (0, *self.after, 0))
+        patches = b.emit(self.windows(x.shape, w.shape), padded)
+        rows, taps, inputs = product(result.shape[:-1]), product(w.shape[:-2]), w.shape[-2]
+        patches = b.move_axis(b.reshape(patches, (rows, taps, groups, inputs)), 2, 0)
+        filters = b.move_axis(b.reshape(w, (taps * inputs, groups, w.shape[-1] // groups)), 1, 0)
+        grouped = b.matmul(b.reshape(patches, (groups, rows, taps * inputs)), filters, self.dtype)
+        return b.reshape(b.move_axis(grouped, 0, 1), result.shape)
+
+
+def decomposed(op: Composite, operands: list[TensorType]) -> Graph:
+    """The decomposition of `op` as a graph of its own."""
+    b = Builder()
+    return b.finish(op.decompose(b, *(b.input(x.dtype, x.shape) for x in operands)))

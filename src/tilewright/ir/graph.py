@@ -1,0 +1,287 @@
+"""Ops, nodes and graphs.
+
+Invariants:
+- A graph holds no two nodes with equal ops and operands: common subexpressions never arise.
+- `replace` erases what it leaves unused, so `Node.users` lists live nodes only.
+- There is no stored order. `Graph.nodes` derives one from the data flow and from the sizes that
+  are bound during the run.
+- A region (a graph held by an op) sees the sizes of its surroundings, and no other value.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias
+
+from tilewright.errors import Error
+from tilewright.ir.dtypes import Array, DType, short_name
+from tilewright.ir.sizes import Expr, Shape, Size, Symbol, product, symbols_in
+
+Sources: TypeAlias = tuple[str, ...]
+"""The names of the model's nodes that something came from."""
+
+
+def expect(condition: bool, problem: str) -> None:
+    """Shape rules use this to refuse operands. Front ends add the name of the node."""
+    if not condition:
+        raise Error(problem)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.count * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{short_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation. A subclass declares its attributes, its shape rule and its NumPy meaning."""
+
+    arithmetic: ClassVar[bool] = False
+    """Whether `evaluate` wants its operands in their working type."""
+
+    foldable: ClassVar[bool] = True
+    """Whether it is evaluated at compile time when its operands are constants."""
+
+    @property
+    def name(self) -> str:
+        return re.sub("(?<=.)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The sizes that get their value when this op runs."""
+        return ()
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        """The type of the result. Raises `Error` for operands that do not fit."""
+        raise NotImplementedError
+
+    def evaluate(self, *operands: Array) -> Array:
+        """The result, for an op whose sizes are all static. The caller rounds it to its dtype."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def regions(self) -> list[Graph]:
+        return [value for value in self.attributes().values() if isinstance(value, Graph)]
+
+    def symbols(self) -> frozenset[Symbol]:
+        """The sizes that the attributes mention."""
+        return symbols_in(_sizes_within(tuple(self.attributes().values())))
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Self:
+        """A copy with `change` applied to the symbolic sizes of the attributes, regions aside."""
+        old = self.attributes()
+        new = {name: _map_sizes(value, change) for name, value in old.items()}
+        return self if all(new[name] is old[name] for name in old) else type(self)(**new)
+
+
+def _sizes_within(value: Any) -> Iterator[Size]:
+    match value:
+        case Expr():
+            yield value
+        case TensorType():
+            yield from value.shape
+        case tuple():
+            for item in value:
+                yield from _sizes_within(item)
+        case Graph():
+            yield from value.free_symbols()
+
+
+def _map_sizes(value: Any, change: Callable[[Size], Size]) -> Any:
+    match value:
+        case Expr():
+            return change(value)
+        case TensorType():
+            return TensorType(value.dtype, _map_sizes(value.shape, change))
+        case tuple():
+            return tuple(_map_sizes(item, change) for item in value)
+    return value
+
+
+class Node:
+    """An op applied to operands, and also the value that results."""
+
+    __slots__ = ("op", "operands", "sources", "type", "users")
+
+    def __init__(self, op: Op, operands: tuple[Node, ...], sources: Sources) -> None:
+        self.op = op
+        self.operands = operands
+        self.type: TensorType = op.infer(*(operand.type for operand in operands))
+        self.sources = sources
+        self.users: dict[Node, None] = {}
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}: {self.type}>"
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on sizes, tested as soon as they are known: `left == right`, or `<=`.
+
+    `problem` is the error's text, in which `<0>` and `<1>` stand for the values of `shown`.
+    """
+
+    left: Size
+    right: Size
+    equal: bool
+    problem: str = dataclasses.field(compare=False)
+    shown: tuple[Size, Size] = dataclasses.field(compare=False)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_in([self.left, self.right, *self.shown])
+
+    def message(self, first: object, second: object) -> str:
+        return self.problem.replace("<0>", str(first)).replace("<1>", str(second))
+
+
+def merge_sources(groups: Iterable[Sources]) -> Sources:
+    return tuple(dict.fromkeys(name for group in groups for name in group))
+
+
+class Graph:
+    """A function from tensors to tensors."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Node] = []
+        self.outputs: list[Node] = []
+        self.checks: dict[Check, None] = {}
+        self.binders: dict[Symbol, Node] = {}
+        self.fresh: list[Node] = []
+        """Nodes added since the last `sweep`, which may yet be unused."""
+        self._table: dict[tuple[Op, tuple[Node, ...]], Node] = {}
+
+    def add(self, op: Op, operands: Sequence[Node] = (), sources: Sources = ()) -> Node:
+        """The node for `op(operands)`, which is an existing one if there is one."""
+        key = (op, tuple(operands))
+        node = self._table.get(key)
+        if node is None:
+            node = self._table[key] = Node(op, key[1], sources)
+            for operand in operands:
+                operand.users[node] = None
+            self.binders.update(dict.fromkeys(op.binds, node))
+            self.fresh.append(node)
+        return node
+
+    def __contains__(self, node: Node) -> bool:
+        return self._table.get((node.op, node.operands)) is node
+
+    def use_count(self, node: Node) -> int:
+        """How many nodes use this one, plus one if it is an output."""
+        return len(node.users) + (node in self.outputs)
+
+    def replace(self, old: Node, new: Node) -> list[Node]:
+        """Points every use of `old` at `new`, and returns the nodes whose operands changed."""
+        assert old.type == new.type, f"{old} cannot become {new}"
+        changed: list[Node] = []
+        replaced: dict[Node, Node] = {}
+        pending = [(old, new)]
+        while pending:
+            old, new = pending.pop()
+            while new in replaced:
+                new = replaced[new]
+            replaced[old] = new
+            self.outputs = [new if output is old else output for output in self.outputs]
+            for user in list(old.users):
+                was_unique = user in self
+                if was_unique:
+                    del self._table[user.op, user.operands]
+                user.operands = tuple(new if x is old else x for x in user.operands)
+                new.users[user] = None
+                if was_unique:
+                    twin = self._table.setdefault((user.op, user.operands), user)
+                    if twin is not user:
+                        twin.sources = merge_sources([twin.sources, user.sources])
+                        pending.append((user, twin))
+                    changed.append(twin)
+            old.users.clear()
+        self._erase_unused(list(replaced))
+        return changed
+
+    def sweep(self) -> list[Node]:
+        """Erases the fresh nodes that nothing uses, and returns the others."""
+        fresh, self.fresh = self.fresh, []
+        self._erase_unused(list(fresh))
+        return [node for node in fresh if node in self]
+
+    def _erase_unused(self, candidates: list[Node]) -> None:
+        while candidates:
+            node = candidates.pop()
+            if node.users or node in self.outputs or node in self.inputs:
+                continue
+            if any(self.binders[symbol] is node for symbol in node.op.binds):
+                continue
+            if node in self:
+                del self._table[node.op, node.operands]
+            for operand in node.operands:
+                if node in operand.users:
+                    del operand.users[node]
+                    candidates.append(operand)
+
+    def dependencies(self, node: Node) -> Sequence[Node]:
+        """What must run first: the operands, and the binders of the sizes that the op mentions."""
+        if not self.binders:
+            return node.operands
+        binders = self._binders_of(node.op.symbols())
+        return [*(binder for binder in binders if binder is not node), *node.operands]
+
+    def _binders_of(self, symbols: Iterable[Symbol]) -> list[Node]:
+        bound = sorted((s for s in symbols if s in self.binders), key=lambda s: s.stage)
+        return [self.binders[symbol] for symbol in bound]
+
+    def nodes(self) -> list[Node]:
+        """The inputs, then every node that an output or a check needs, dependencies first."""
+        checked = self._binders_of({s for check in self.checks for s in check.symbols})
+        order = dict.fromkeys(self.inputs)
+        stack = [(node, False) for node in reversed([*checked, *self.outputs])]
+        while stack:
+            node, ready = stack.pop()
+            if ready:
+                order[node] = None
+            elif node not in order:
+                stack.append((node, True))
+                stack += [(x, False) for x in reversed(self.dependencies(node)) if x not in order]
+        return list(order)
+
+    def free_symbols(self) -> frozenset[Symbol]:
+        """The sizes that the graph uses and does not bind."""
+        used = [node.op.symbols() for node in self.nodes()] + [c.symbols for c in self.checks]
+        return frozenset[Symbol]().union(*used) - self.binders.keys()
+
+    def become(self, other: Graph) -> None:
+        """Takes over the contents of `other`, for passes that rebuild a graph."""
+        other.sweep()
+        self.__dict__ = other.__dict__

@@ -1,0 +1,102 @@
+"""Runs a graph in NumPy: the reference that passes and kernels are compared with."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.ir.composites import Composite, decomposed
+from tilewright.ir.dtypes import F64, FLOATS, Array
+from tilewright.ir.folding import evaluate, rounded
+from tilewright.ir.graph import Check, Graph, Node, TensorType
+from tilewright.ir.ops import BindSize, Bitcast, Kernel, Result
+from tilewright.ir.program import Program
+from tilewright.ir.sizes import Size, Symbol, substitute
+
+
+def interpret(
+    program: Program, inputs: Mapping[str, Array], wide: bool = False
+) -> dict[str, Array]:
+    """The outputs by name. With `wide`, floats stay in f64 except at explicit casts."""
+    interpreter = Interpreter(wide)
+    for name, declared in program.inputs.items():
+        if not interpreter.bind(declared, inputs[name]):
+            given = TensorType(inputs[name].dtype, inputs[name].shape)
+            raise InputError(f"input '{name}' is {given}, where {declared} is expected")
+    outputs = interpreter.run(program.graph, [inputs[name] for name in program.inputs])
+    return dict(zip(program.output_names, outputs, strict=True))
+
+
+class Interpreter:
+    def __init__(self, wide: bool = False) -> None:
+        self.wide = wide
+        self.bindings: dict[Symbol, int] = {}
+
+    def size(self, size: Size) -> int:
+        return cast(int, substitute(size, self.bindings))
+
+    def bind(self, declared: TensorType, array: Array) -> bool:
+        """Takes the values of new symbols from `array`, and says whether it fits `declared`."""
+        for size, actual in zip(declared.shape, array.shape, strict=False):
+            if isinstance(size, Symbol):
+                self.bindings.setdefault(size, actual)
+        shape = tuple(map(self.size, declared.shape))
+        return TensorType(array.dtype, array.shape) == TensorType(declared.dtype, shape)
+
+    def run(self, graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+        pairs = zip(graph.inputs, inputs, strict=True)
+        values: dict[Node, Any] = {node: self._stored(x, node.type) for node, x in pairs}
+        nodes = graph.nodes()[len(inputs) :]
+        uses = Counter([*(x for node in nodes for x in node.operands), *graph.outputs])
+        for symbol in graph.binders:
+            self.bindings.pop(symbol, None)
+        waiting = self._test(list(graph.checks))
+        for node in nodes:
+            values[node] = self._evaluate(node, [values[x] for x in node.operands])
+            if node.op.binds:
+                waiting = self._test(waiting)
+            for operand in node.operands:
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del values[operand]
+        return [values[output] for output in graph.outputs]
+
+    def _test(self, checks: list[Check]) -> list[Check]:
+        """Tests the checks whose sizes are known, and returns the rest."""
+        waiting = []
+        for check in checks:
+            if not check.symbols <= self.bindings.keys():
+                waiting.append(check)
+                continue
+            left, right = self.size(check.left), self.size(check.right)
+            if left > right or (check.equal and left < right):
+                raise InputError(check.message(*map(self.size, check.shown)))
+        return waiting
+
+    def _evaluate(self, node: Node, operands: list[Any]) -> Any:
+        match node.op:
+            case BindSize(symbol):
+                self.bindings[symbol] = int(operands[0])
+                return None
+            case Result(position):
+                return operands[0][position]
+            case Kernel(body=body):
+                return self.run(body, operands)
+            case Bitcast():
+                operands = [rounded(operands[0], node.operands[0].type)]
+        op = node.op.map_sizes(self.size)
+        if isinstance(op, Composite):
+            pairs = zip(node.operands, operands, strict=True)
+            body = decomposed(op, [TensorType(x.dtype, value.shape) for x, value in pairs])
+            return self.run(body, operands)[0]
+        try:
+            return self._stored(evaluate(op, operands), node.type)
+        except InputError as error:
+            raise InputError(f"node '{', '.join(node.sources)}': {error}") from None
+
+    def _stored(self, value: Array, type: TensorType) -> Array:
+        if self.wide and type.dtype in FLOATS:
+            return np.asarray(value, F64)
+        return rounded(np.asarray(value), type)

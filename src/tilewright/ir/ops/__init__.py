@@ -1,0 +1,37 @@
+"""The primitive ops. Operands never broadcast implicitly, and axes are never negative."""
+
+from tilewright.ir.ops.contractions import ArgSort, MatMul, Reduce, Scan
+from tilewright.ir.ops.leaves import Constant, Input, Iota, Sizes
+from tilewright.ir.ops.movement import Concat, Gather, Pad, Scatter
+from tilewright.ir.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
+from tilewright.ir.ops.structure import BindSize, Kernel, MultiResult, Result
+from tilewright.ir.ops.views import Broadcast, Reshape, Slice, Transpose, View, Windows
+
+__all__ = [
+    "ArgSort",
+    "BindSize",
+    "Bitcast",
+    "Broadcast",
+    "Cast",
+    "Concat",
+    "Constant",
+    "Elementwise",
+    "Gather",
+    "Input",
+    "Iota",
+    "Kernel",
+    "MatMul",
+    "MultiResult",
+    "Pad",
+    "Pointwise",
+    "Reduce",
+    "Reshape",
+    "Result",
+    "Scan",
+    "Scatter",
+    "Sizes",
+    "Slice",
+    "Transpose",
+    "View",
+    "Windows",
+]

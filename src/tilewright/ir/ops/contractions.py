@@ -1,0 +1,96 @@
+"""Ops that work along whole axes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.ir.dtypes import FLOATS, I64, NUMBERS, Array, DType, working_type
+from tilewright.ir.functions import Combiner
+from tilewright.ir.graph import Op, TensorType, expect
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combines the elements along `axes`, which ascend, and drops those axes."""
+
+    combiner: Combiner
+    axes: tuple[int, ...]
+    arithmetic = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        valid = list(self.axes) == sorted(set(self.axes) & set(range(x.rank)))
+        valid &= x.dtype in self.combiner.value.domain
+        expect(valid, f"{x} has no {self.combiner!r} along axes {list(self.axes)}")
+        return TensorType(x.dtype, tuple(n for i, n in enumerate(x.shape) if i not in self.axes))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        start = self.combiner.identity(x.dtype)
+        return np.asarray(self.combiner.ufunc.reduce(x, self.axes, x.dtype, initial=start))
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`[*batch, m, k] @ [*batch, k, n]`, accumulated in the working type of `dtype`.
+
+    The operands may be narrower than the result. Weights that a batch shares are a `Broadcast`.
+    """
+
+    dtype: DType
+    arithmetic = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        fits = a.rank == b.rank >= 2 and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+        dtypes = {a.dtype, b.dtype, self.dtype}
+        if not (fits and (dtypes <= FLOATS or dtypes <= NUMBERS - FLOATS)):
+            expect(False, f"{a} cannot be multiplied by {b}")
+        return TensorType(self.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        dtype = working_type(self.dtype)
+        if dtype in FLOATS:
+            dtype = np.result_type(dtype, *operands)
+        a, b = (x.astype(dtype, copy=False) for x in operands)
+        return np.asarray(a @ b)
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all before it along `axis`."""
+
+    combiner: Combiner
+    axis: int
+    arithmetic = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        valid = self.axis in range(x.rank) and x.dtype in self.combiner.value.domain
+        expect(valid, f"{x} has no running {self.combiner!r} along axis {self.axis}")
+        return x
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        return np.asarray(self.combiner.ufunc.accumulate(x, self.axis, x.dtype))
+
+
+@dataclass(frozen=True)
+class ArgSort(Op):
+    """The i64 indices that sort `axis`. Ties keep their order, and NaN counts as the highest."""
+
+    axis: int
+    descending: bool
+    arithmetic = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        expect(self.axis in range(x.rank), f"{x} has no axis {self.axis}")
+        return TensorType(I64, x.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        if not self.descending:
+            return np.argsort(x, self.axis, kind="stable")
+        mirrored = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+        return np.asarray(x.shape[self.axis] - 1 - np.flip(mirrored, self.axis))

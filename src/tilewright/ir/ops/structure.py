@@ -1,0 +1,65 @@
+"""Ops that structure a run: sizes read from data, regions, and several results."""
+
+from dataclasses import dataclass
+
+from tilewright.ir.dtypes import BOOL, I64
+from tilewright.ir.graph import Graph, Op, TensorType, expect
+from tilewright.ir.sizes import Symbol
+
+NOTHING = TensorType(BOOL, (0,))
+"""The type of a node that is not itself a tensor."""
+
+
+@dataclass(frozen=True)
+class BindSize(Op):
+    """Gives `symbol` the value of an i64 scalar."""
+
+    symbol: Symbol
+    foldable = False
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.symbol,)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expect(operands == (TensorType(I64, ()),), f"{operands[0]} is not a size")
+        return NOTHING
+
+
+@dataclass(frozen=True)
+class MultiResult(Op):
+    """An op with several results, each of which is read by a `Result`."""
+
+    foldable = False
+
+    @property
+    def results(self) -> tuple[TensorType, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Result(Op):
+    """One result of a `MultiResult` op."""
+
+    position: int
+    type: TensorType
+    foldable = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Kernel(MultiResult):
+    """Ops that run as one launch. Only the body's inputs and outputs are in memory."""
+
+    kind: str
+    body: Graph
+
+    @property
+    def results(self) -> tuple[TensorType, ...]:
+        return tuple(output.type for output in self.body.outputs)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        expect(list(operands) == [x.type for x in self.body.inputs], "the body takes other types")
+        return NOTHING

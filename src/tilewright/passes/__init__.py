@@ -1,0 +1,1 @@
+"""Graph passes. `tilewright.pipeline` lists them in order."""

@@ -1,0 +1,24 @@
+"""What every pass is given beside the graph."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilewright.ir.graph import Sources
+from tilewright.targets import Target
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that a pass did, or nearly did."""
+
+    pass_name: str
+    status: Literal["applied", "missed"]
+    sources: Sources
+    message: str
+
+
+@dataclass
+class Context:
+    target: Target
+    optimize: bool = True
+    remarks: list[Remark] = field(default_factory=list)

@@ -1,0 +1,16 @@
+"""Brings a graph to the canonical form that later passes match.
+
+Constants and shape arithmetic are folded, views are merged, and broadcasts come as late as they
+can. Common subexpressions and dead code need no rule: the graph never holds either.
+"""
+
+from tilewright.ir.graph import Graph
+from tilewright.passes.context import Context
+from tilewright.passes.simplify import arithmetic, views
+from tilewright.rewrite.driver import apply_rules
+
+RULES = [*arithmetic.rules, *views.rules]
+
+
+def simplify(graph: Graph, context: Context) -> None:
+    apply_rules(graph, RULES)

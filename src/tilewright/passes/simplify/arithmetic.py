@@ -1,0 +1,138 @@
+"""Rules that remove arithmetic. Only `expand_power` can change a result, by its rounding."""
+
+import math
+
+import numpy as np
+
+from tilewright.ir import functions as fn
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import BOOL, F16, F32, F64, FLOATS, INTEGERS, DType, extremes
+from tilewright.ir.folding import scalar_of
+from tilewright.ir.graph import Node, Op
+from tilewright.ir.sizes import is_static
+from tilewright.rewrite.driver import RuleSet
+from tilewright.rewrite.patterns import applies, apply, capture, scalar
+
+rules = RuleSet()
+X = capture("x")
+
+
+@rules.on(Op)
+def fold_constants(b: Builder, node: Node) -> Node | None:
+    """`add(1, 2)` → `3`"""
+    if isinstance(node.op, ops.Sizes) and is_static(node.op.values):
+        return b.constant(node.op.evaluate())
+    return b.emit(node.op, *node.operands) if node.operands else None
+
+
+@rules.on(Op)
+def drop_empty(b: Builder, node: Node) -> Node | None:
+    """Anything without elements → a broadcast zero"""
+    if 0 in node.shape and not isinstance(node.op, ops.Input | ops.MultiResult | ops.BindSize):
+        return b.full(node.shape, 0, node.dtype)
+    return None
+
+
+def _is_neutral_addend(node: Node, sign: int) -> bool:
+    """Adding -0.0 changes nothing, while adding 0.0 changes -0.0."""
+    value = scalar_of(node)
+    return value == 0 and (node.dtype not in FLOATS or math.copysign(1, value) == sign)
+
+
+_NEUTRAL = (
+    apply(fn.MUL, X, scalar(1))
+    | apply(fn.DIV, X, scalar(1))
+    | apply(fn.POW, X, scalar(1))
+    | apply(fn.ADD, X, scalar().where("be -0", lambda node, _: _is_neutral_addend(node, -1)))
+    | apply(fn.SUB, X, scalar().where("be 0", lambda node, _: _is_neutral_addend(node, 1)))
+    | apply(fn.AND, X, scalar(True).where("be boolean", lambda node, _: node.dtype == BOOL))
+    | apply(fn.OR, X, scalar(0))
+)
+
+
+@rules.on(ops.Elementwise)
+def drop_neutral_operand(b: Builder, node: Node) -> Node | None:
+    """`x * 1` → `x`"""
+    if any(scalar_of(x) in (0, 1) for x in node.operands):
+        return _NEUTRAL.match(node).get("x")
+    return None
+
+
+@rules.on(ops.Elementwise)
+def cancel_involution(b: Builder, node: Node) -> Node | None:
+    """`neg(neg(x))` → `x`"""
+    inner = node.operands[0]
+    if inner.op == node.op and (applies(node, fn.NEG) or applies(node, fn.NOT)):
+        return inner.operands[0]
+    return None
+
+
+@rules.on(ops.Elementwise)
+def decide_select(b: Builder, node: Node) -> Node | None:
+    """`select(true, x, y)` → `x`, and `select(not(c), x, y)` → `select(c, y, x)`"""
+    if not applies(node, fn.SELECT):
+        return None
+    condition, if_true, if_false = node.operands
+    if applies(condition, fn.NOT):
+        return b.select(condition.operands[0], if_false, if_true)
+    value = scalar_of(condition)
+    return None if value is None else if_true if value else if_false
+
+
+@rules.on(ops.Elementwise)
+def expand_power(b: Builder, node: Node) -> Node | None:
+    """`pow(x, 3)` → `x * x * x`"""
+    if not applies(node, fn.POW):
+        return None
+    x, exponent = node.operands
+    match scalar_of(exponent):
+        case 2:
+            return b.mul(x, x)
+        case 3:
+            return b.mul(b.mul(x, x), x)
+        case -1 if x.dtype in FLOATS:
+            return b.div(1, x)
+    return None
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is a value of `wide`."""
+    if narrow == BOOL or wide == narrow:
+        return True
+    if narrow in INTEGERS and wide in INTEGERS:
+        (low, high), (least, most) = extremes(wide), extremes(narrow)
+        return low <= least and most <= high
+    fits = wide in (F16, F32, F64) and narrow.itemsize < wide.itemsize
+    return fits and bool(np.can_cast(narrow, wide))
+
+
+@rules.on(ops.Cast)
+def skip_exact_cast(b: Builder, node: Node) -> Node | None:
+    """`cast(cast(x))` → `cast(x)`, if the inner cast loses nothing"""
+    (inner,) = node.operands
+    if inner.dtype == node.dtype:
+        return inner
+    if not isinstance(inner.op, ops.Cast):
+        return None
+    (x,) = inner.operands
+    # By way of a float, an integer saturates where it would otherwise wrap.
+    saturates = x.dtype in INTEGERS and inner.dtype in FLOATS and node.dtype in INTEGERS
+    return b.cast(x, node.dtype) if holds_exactly(inner.dtype, x.dtype) and not saturates else None
+
+
+@rules.on(ops.Reduce)
+def drop_trivial_reduction(b: Builder, node: Node) -> Node | None:
+    """A reduction of one element → a reshape, and of none → its identity"""
+    assert isinstance(node.op, ops.Reduce)
+    (x,) = node.operands
+    lengths = {x.shape[axis] for axis in node.op.axes}
+    if 0 in lengths:
+        return b.full(node.shape, node.op.combiner.identity(node.dtype), node.dtype)
+    return b.reshape(x, node.shape) if lengths <= {1} else None
+
+
+@rules.on(ops.MatMul)
+def drop_empty_product(b: Builder, node: Node) -> Node | None:
+    """`[m, 0] @ [0, n]` → zeros"""
+    return b.full(node.shape, 0, node.dtype) if node.operands[0].shape[-1] == 0 else None

@@ -1,0 +1,44 @@
+"""Gives one name to sizes that the checks at the call make equal.
+
+A position table sliced to `min(length, 512)` and added to `length` rows has `length` rows, or the
+call fails. Saying so everywhere turns the reshapes between such sizes into identities.
+"""
+
+from collections.abc import Callable
+
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder, complexity
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.sizes import Atom, Size, stage, substitute
+from tilewright.passes.context import Context
+
+
+def unify_sizes(graph: Graph, context: Context) -> None:
+    names: dict[Atom, Size] = {}
+    for check in graph.checks:
+        sides = [substitute(side, names) for side in (check.left, check.right)]
+        simple, other = sorted(sides, key=complexity)
+        if not check.equal or stage(simple) or stage(other) or not isinstance(other, Atom):
+            continue
+        if simple != other and substitute(simple, {other: 0}) == simple:
+            names = {atom: substitute(size, {other: simple}) for atom, size in names.items()}
+            names[other] = simple
+    if names:
+        rename_sizes(graph, lambda size: substitute(size, names))
+
+
+def rename_sizes(graph: Graph, rename: Callable[[Size], Size]) -> None:
+    """Rebuilds `graph` and its regions. Checks keep their sizes, as they justify the change."""
+    renamed = Graph()
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes():
+        for region in node.op.regions():
+            rename_sizes(region, rename)
+        b = Builder(renamed, node.sources)
+        copy = b.emit(node.op.map_sizes(rename), *(copies[x] for x in node.operands))
+        shape = tuple(map(rename, node.shape))
+        copies[node] = copy if copy.shape == shape else b.emit(ops.Reshape(shape), copy)
+    renamed.inputs = [copies[node] for node in graph.inputs]
+    renamed.outputs = [copies[node] for node in graph.outputs]
+    renamed.checks = graph.checks
+    graph.become(renamed)

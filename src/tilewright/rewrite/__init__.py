@@ -1,0 +1,1 @@
+"""The pattern library, and the driver that applies rules to a graph."""

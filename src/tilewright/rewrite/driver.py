@@ -1,0 +1,99 @@
+"""Rules, and the driver that applies them until none fits.
+
+A rule returns a node of the same type that replaces the one it was given, or None. Rules have a
+direction: each must bring the graph closer to a canonical form, so that no two undo each other.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+from tilewright.ir.builder import Builder
+from tilewright.ir.graph import Graph, Node, Op, merge_sources
+
+Rewrite: TypeAlias = Callable[[Builder, Node], Node | None]
+
+STEPS_PER_NODE = 200
+"""More rewrites than this mean that some rules go round in a circle."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    roots: tuple[type[Op], ...]
+    rewrite: Rewrite
+
+    @property
+    def name(self) -> str:
+        return self.rewrite.__name__
+
+
+class RuleSet(list[Rule]):
+    """Rules in the order that they are tried. `@rules.on(ops.Reshape)` adds one."""
+
+    def on(self, *roots: type[Op]) -> Callable[[Rewrite], Rewrite]:
+        def register(rewrite: Rewrite) -> Rewrite:
+            self.append(Rule(roots, rewrite))
+            return rewrite
+
+        return register
+
+
+class RewriteLoopError(AssertionError):
+    pass
+
+
+def apply_rules(graph: Graph, rules: Sequence[Rule]) -> int:
+    """Rewrites producers before their users, and returns how many rules fired."""
+
+    @cache
+    def rules_for(kind: type) -> list[Rule]:
+        return [rule for rule in rules if issubclass(kind, rule.roots)]
+
+    graph.sweep()
+    pending = deque(graph.nodes())
+    queued = set(pending)
+    budget = STEPS_PER_NODE * (len(pending) + 10)
+    fired = 0
+    while pending:
+        node = pending.popleft()
+        queued.remove(node)
+        kind: type = type(node.op)
+        for rule in rules_for(kind) if node in graph else ():
+            touched = _try(graph, rule, node)
+            if touched is not None:
+                fired += 1
+                if fired > budget:
+                    raise RewriteLoopError(f"rewriting does not end; the last rule is {rule.name}")
+                again = [x for x in dict.fromkeys(touched) if x not in queued]
+                pending.extendleft(reversed(again))
+                queued.update(again)
+                break
+    return fired
+
+
+def _try(graph: Graph, rule: Rule, node: Node) -> list[Node] | None:
+    """Applies one rule, and returns the nodes that deserve another look if it fired."""
+    new = rule.rewrite(Builder(graph, node.sources), node)
+    if new is None or new is node:
+        graph.sweep()
+        return None
+    operands = node.operands
+    changed = graph.replace(node, new)
+    created = graph.sweep()
+    if new in created:
+        new.sources = merge_sources([*(x.sources for x in _erased(graph, operands)), new.sources])
+    return [*created, *changed]
+
+
+def _erased(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+    """Those of `nodes` and their producers that a rewrite has just absorbed, producers first."""
+    found: dict[Node, None] = {}
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        if node.operands and node not in graph and node not in found:
+            found[node] = None
+            stack += node.operands
+    return list(reversed(found))

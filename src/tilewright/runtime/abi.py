@@ -1,0 +1,96 @@
+"""The interface between generated code and whatever runs it. Saved models depend on it for good.
+
+    int32_t entry(Context *, const void *weights, const Tensor *inputs, Tensor *outputs);
+    int32_t task(const int64_t *arguments, int64_t index, int64_t thread);
+
+The entry checks its inputs, runs every kernel, fills in its outputs and returns a `Status`. Each
+output's data is a block of its own from `allocate`. The entry may leave other blocks unreleased,
+so the runtime tracks the blocks of a run. A task returns a `Status` too.
+
+    int32_t parallel_for(Context *, task *, const int64_t *arguments, int64_t count,
+                         int64_t threads);
+    void *allocate(Context *, int64_t bytes);    // aligned to ALIGNMENT; null if it cannot
+    void release(Context *, void *block);
+
+`parallel_for` calls the task once for each index below `count`, on at most `threads` threads,
+which it numbers from 0. It stops early at a failed task or a cancelled run, and returns that
+status. It notices cancellation even when `count` is 0. `arguments[0]` numbers the launch.
+"""
+
+import ctypes
+from enum import IntEnum
+
+import ml_dtypes
+import numpy as np
+
+VERSION = 1
+MAX_RANK = 16
+ALIGNMENT = 64
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_INPUT = 1
+    OUT_OF_MEMORY = 2
+    CANCELLED = 3
+    WRONG_VERSION = 4
+
+
+class Tensor(ctypes.Structure):
+    """A contiguous row-major array, aligned to its elements."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("sizes", ctypes.c_int64 * MAX_RANK),
+    )
+
+
+class Context(ctypes.Structure):
+    """One for each run. A runtime may keep its own state after these fields.
+
+    On `BAD_INPUT` the entry sets `message` to a printf format. It holds `%1$ld` and `%2$ld`, for
+    the two `details`, and `%%`, and no other directive; the second never appears without the first.
+    """
+
+    _fields_ = (
+        ("version", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
+        ("parallel_for", ctypes.c_void_p),
+        ("allocate", ctypes.c_void_p),
+        ("release", ctypes.c_void_p),
+        ("cancelled", ctypes.c_int64),
+        ("message", ctypes.c_char_p),
+        ("details", ctypes.c_int64 * 2),
+    )
+
+
+DTYPE_CODES = {
+    np.dtype(kind): code
+    for kind, code in (
+        (np.float32, 1),
+        (np.uint8, 2),
+        (np.int8, 3),
+        (np.uint16, 4),
+        (np.int16, 5),
+        (np.int32, 6),
+        (np.int64, 7),
+        (np.bool_, 9),
+        (np.float16, 10),
+        (np.float64, 11),
+        (np.uint32, 12),
+        (np.uint64, 13),
+        (ml_dtypes.bfloat16, 16),
+        (ml_dtypes.float8_e4m3fn, 17),
+        (ml_dtypes.float8_e4m3fnuz, 18),
+        (ml_dtypes.float8_e5m2, 19),
+        (ml_dtypes.float8_e5m2fnuz, 20),
+        (ml_dtypes.uint4, 21),
+        (ml_dtypes.int4, 22),
+        (ml_dtypes.float4_e2m1fn, 23),
+        (ml_dtypes.uint2, 25),
+        (ml_dtypes.int2, 26),
+    )
+}
+"""ONNX's numbers. An element narrower than a byte takes a whole byte."""

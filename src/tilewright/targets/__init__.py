@@ -1,0 +1,45 @@
+"""The machines that Tilewright generates code for."""
+
+import re
+from dataclasses import replace
+
+from tilewright.errors import Error, UnsupportedError
+from tilewright.runtime import cpu
+from tilewright.targets import arm, x86
+from tilewright.targets.target import Position, Target
+
+__all__ = ["BASELINES", "Position", "Target", "find_target"]
+
+BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, arm.NEON)}
+"""`host` is the first of these that the CPU can run."""
+
+_NAME = re.compile(
+    r"(?P<baseline>[^+]+?)(?P<extensions>(\+\w+)*)(-(?P<system>linux|macos|windows))?"
+)
+
+
+def find_target(name: str) -> Target:
+    """`host`, or a baseline with any extensions and system: `aarch64-neon+dotprod-macos`."""
+    if name == "host":
+        return _host()
+    parts = _NAME.fullmatch(name)
+    if parts is None or parts["baseline"] not in BASELINES:
+        raise Error(f"unknown target '{name}': use host, {', '.join(BASELINES)}")
+    if parts["system"] == "windows":
+        raise UnsupportedError(f"target '{name}': Windows is not supported")
+    target = BASELINES[parts["baseline"]]
+    added = frozenset(parts["extensions"].split("+")[1:])
+    if not added <= target.extensions:
+        known = ", ".join(f"+{extension}" for extension in sorted(target.extensions))
+        raise Error(f"unknown target '{name}': {target.baseline} takes {known}")
+    system = parts["system"] or cpu.host_system()
+    return replace(target, features=target.features | added, system=system)
+
+
+def _host() -> Target:
+    system, architecture, present = cpu.host_system(), cpu.host_architecture(), cpu.host_features()
+    for target in BASELINES.values():
+        if target.architecture == architecture and target.features <= present:
+            features = target.features | (target.extensions & present)
+            return replace(target, features=features, system=system)
+    raise UnsupportedError("this CPU has neither AVX2 with FMA and F16C, nor NEON")
