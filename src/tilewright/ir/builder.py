@@ -212,6 +212,9 @@ class Builder:
     def minimum(self, a: Operand, b: Operand) -> Node:
         return self.apply(fn.MIN, a, b)
 
+    def clamp(self, x: Node, low: Operand, high: Operand) -> Node:
+        return self.minimum(self.maximum(x, low), high)
+
     def select(self, condition: Node, if_true: Operand, if_false: Operand) -> Node:
         expect(condition.dtype == BOOL, f"a condition is {condition.type}, not boolean")
         return self.apply(fn.SELECT, condition, if_true, if_false)

@@ -62,6 +62,12 @@ def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
     return int(limits.min), int(limits.max)
 
 
+def bit_width(dtype: DType) -> int:
+    """The bits that an element needs, which for some is less than the byte that it takes."""
+    describe: Any = ml_dtypes.finfo if dtype in FLOATS else ml_dtypes.iinfo
+    return 8 if dtype == BOOL else int(describe(dtype).bits)
+
+
 def short_name(dtype: DType) -> str:
     """`f32`, `i64`, `u8`, `bf16`, `bool`."""
     return dtype.name.replace("float", "f").replace("uint", "u").replace("int", "i")

@@ -1,0 +1,90 @@
+"""Finds each node's definition, and names at once all the operators that have none."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+import onnx
+from onnx import FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.registry import OPERATORS, Operator
+
+Opsets: TypeAlias = Mapping[str, int]
+"""The version of each domain."""
+
+OLDEST_OPSET = 7
+
+_NEVER_EXPANDED = {"Bernoulli", "SequenceMap"}
+"""Their function bodies need random numbers or sequences."""
+
+
+def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else item.domain
+
+
+def opsets_of(owner: onnx.ModelProto | FunctionProto) -> Opsets:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def name_of(node: NodeProto) -> str:
+    """A node without a name goes by its first output's."""
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def expandable_schema(domain: str, name: str, version: int) -> OpSchema | None:
+    """ONNX's definition of an operator, if that has a function body."""
+    if name in _NEVER_EXPANDED or not onnx.defs.has(name, version, domain):
+        return None
+    schema = onnx.defs.get_schema(name, version, domain)
+    return schema if schema.has_function or schema.has_context_dependent_function else None
+
+
+def _is_outdated(name: str, version: int) -> bool:
+    """Whether the operator changed between this opset and the oldest that is supported."""
+    if not onnx.defs.has(name, OLDEST_OPSET):
+        return True
+    return onnx.defs.get_schema(name, OLDEST_OPSET).since_version > version
+
+
+class Definitions:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._local = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+
+    def find(self, node: NodeProto, opsets: Opsets) -> Operator | FunctionProto | OpSchema | None:
+        domain, name = domain_of(node), node.op_type
+        version = opsets.get(domain, 1)
+        if not domain and version < OLDEST_OPSET and _is_outdated(name, version):
+            raise UnsupportedError(
+                f"it uses {name} of opset {version}, and the oldest supported is {OLDEST_OPSET}"
+            )
+        if not domain and version > (newest := onnx.defs.onnx_opset_version()):
+            raise UnsupportedError(f"it uses opset {version}, and the newest known is {newest}")
+        local = self._local.get((domain, name, node.overload))
+        return local or OPERATORS.get((domain, name)) or expandable_schema(domain, name, version)
+
+    def require_all(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
+        missing: dict[str, list[str]] = {}
+        for node in self._undefined(nodes, opsets, set()):
+            qualified = f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
+            missing.setdefault(str(qualified), []).append(name_of(node))
+        listed = [
+            f"{operator} (node '{first}'{f' and {len(others)} more' if others else ''})"
+            for operator, (first, *others) in sorted(missing.items())
+        ]
+        if listed:
+            raise UnsupportedError(f"unsupported operators: {', '.join(listed)}")
+
+    def _undefined(
+        self, nodes: Iterable[NodeProto], opsets: Opsets, visited: set[int]
+    ) -> Iterator[NodeProto]:
+        for node in nodes:
+            found = self.find(node, opsets)
+            if found is None:
+                yield node
+            elif isinstance(found, FunctionProto) and id(found) not in visited:
+                visited.add(id(found))
+                yield from self._undefined(found.node, {**opsets, **opsets_of(found)}, visited)
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    yield from self._undefined(attribute.g.node, opsets, visited)

@@ -1,0 +1,176 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+import math
+from functools import partial, reduce
+
+import ml_dtypes
+
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.registry import operator
+from tilewright.ir import functions as fn
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import F64, FLOATS, MINIFLOATS, UNSIGNED, DType, bit_width, working_type
+from tilewright.ir.folding import scalar_of, sizes_of
+from tilewright.ir.graph import Node, expect
+from tilewright.ir.sizes import known_le
+
+_FUNCTIONS = {
+    "Abs": fn.ABS,
+    "Acos": fn.ACOS,
+    "Acosh": fn.ACOSH,
+    "Add": fn.ADD,
+    "And": fn.AND,
+    "Asin": fn.ASIN,
+    "Asinh": fn.ASINH,
+    "Atan": fn.ATAN,
+    "Atanh": fn.ATANH,
+    "BitwiseAnd": fn.AND,
+    "BitwiseNot": fn.NOT,
+    "BitwiseOr": fn.OR,
+    "BitwiseXor": fn.XOR,
+    "Ceil": fn.CEIL,
+    "Cos": fn.COS,
+    "Cosh": fn.COSH,
+    "Div": fn.DIV,
+    "Equal": fn.EQ,
+    "Erf": fn.ERF,
+    "Exp": fn.EXP,
+    "Expm1": fn.EXPM1,
+    "Floor": fn.FLOOR,
+    "IsNaN": fn.IS_NAN,
+    "Less": fn.LT,
+    "LessOrEqual": fn.LE,
+    "Log": fn.LOG,
+    "Log1p": fn.LOG1P,
+    "Mul": fn.MUL,
+    "Neg": fn.NEG,
+    "Not": fn.NOT,
+    "Or": fn.OR,
+    "Round": fn.ROUND,
+    "Sigmoid": fn.SIGMOID,
+    "Sin": fn.SIN,
+    "Sinh": fn.SINH,
+    "Sqrt": fn.SQRT,
+    "Sub": fn.SUB,
+    "Tan": fn.TAN,
+    "Tanh": fn.TANH,
+    "Where": fn.SELECT,
+    "Xor": fn.XOR,
+}
+_MIRRORED = {"Greater": fn.LT, "GreaterOrEqual": fn.LE}
+_VARIADIC = {"Max": fn.MAX, "Min": fn.MIN, "Sum": fn.ADD}
+
+
+@operator(*_FUNCTIONS)
+def elementwise(b: Builder, node: OnnxNode) -> Node:
+    function = _FUNCTIONS[node.op_type]
+    return b.apply(function, *(node[i] for i in range(function.arity)))
+
+
+@operator(*_MIRRORED)
+def greater(b: Builder, node: OnnxNode) -> Node:
+    return b.apply(_MIRRORED[node.op_type], node[1], node[0])
+
+
+@operator(*_VARIADIC)
+def variadic(b: Builder, node: OnnxNode) -> Node:
+    return reduce(partial(b.apply, _VARIADIC[node.op_type]), node.operands)
+
+
+@operator("Mean")
+def mean(b: Builder, node: OnnxNode) -> Node:
+    total = reduce(b.add, (b.cast(x, working_type(x.dtype)) for x in node.operands))
+    return b.cast(b.div(total, len(node.inputs)), node[0].dtype)
+
+
+@operator("Reciprocal")
+def reciprocal(b: Builder, node: OnnxNode) -> Node:
+    return b.div(1, node[0])
+
+
+@operator("Pow")
+def power(b: Builder, node: OnnxNode) -> Node:
+    base, exponent = node[0], node[1]
+    value = scalar_of(exponent)
+    if base.dtype == exponent.dtype or (value is not None and value in range(128)):
+        dtype = base.dtype
+    elif base.dtype in FLOATS or exponent.dtype in FLOATS:
+        dtype = F64
+    else:
+        dtype = base.dtype
+    return b.cast(b.apply(fn.POW, b.cast(base, dtype), b.cast(exponent, dtype)), base.dtype)
+
+
+def _holds_naturals(x: Node) -> bool:
+    sizes = sizes_of(x)
+    return x.dtype in UNSIGNED or (sizes is not None and all(known_le(0, n) for n in sizes.flat))
+
+
+@operator("Mod")
+def modulo(b: Builder, node: OnnxNode) -> Node:
+    """Without `fmod`, the result has the sign of the divisor."""
+    x, y = node[0], node[1]
+    rest = b.apply(fn.REM, x, y)
+    if node.flag("fmod") or (_holds_naturals(x) and _holds_naturals(y)):
+        return rest
+    negative = b.apply(fn.LT, y, 0)
+    opposed = b.apply(fn.XOR, b.apply(fn.LT, rest, 0), negative)
+    zero = b.select(negative, b.scalar(-0.0, x.dtype), 0)
+    return b.select(b.apply(fn.EQ, rest, 0), zero, b.select(opposed, b.add(rest, y), rest))
+
+
+@operator("BitShift")
+def bit_shift(b: Builder, node: OnnxNode) -> Node:
+    shifts = {"LEFT": fn.SHIFT_LEFT, "RIGHT": fn.SHIFT_RIGHT}
+    return b.apply(shifts[node.choice("direction", shifts)], node[0], node[1])
+
+
+@operator("Sign")
+def sign(b: Builder, node: OnnxNode) -> Node:
+    x = node[0]
+    if x.dtype in UNSIGNED:
+        return b.minimum(x, 1)
+    return b.select(b.apply(fn.LT, 0, x), 1, b.select(b.apply(fn.LT, x, 0), -1, x))
+
+
+@operator("IsInf")
+def is_inf(b: Builder, node: OnnxNode) -> Node:
+    x = b.cast(node[0], working_type(node[0].dtype))
+    ends = {"detect_negative": -math.inf, "detect_positive": math.inf}
+    # Nothing equals NaN, which so stands for an end that is not to be detected.
+    low, high = (end if node.flag(name, True) else math.nan for name, end in ends.items())
+    return b.apply(fn.OR, b.apply(fn.EQ, x, low), b.apply(fn.EQ, x, high))
+
+
+@operator("Clip")
+def clip(b: Builder, node: OnnxNode) -> Node:
+    x = node[0]
+    for position, name, function in (1, "min", fn.MAX), (2, "max", fn.MIN):
+        if name in node.attributes:
+            x = b.apply(function, x, node.real(name))
+        elif (limit := node.optional(position)) is not None:
+            x = b.apply(function, x, b.reshape(limit, ()))
+    return x
+
+
+def convert(b: Builder, x: Node, dtype: DType, saturate: bool = True) -> Node:
+    """ONNX's cast: with `saturate`, what is too large for an 8-bit float becomes its largest."""
+    if dtype in MINIFLOATS and saturate:
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        x = b.cast(x, working_type(x.dtype if x.dtype in FLOATS else dtype))
+        x = b.clamp(x, -largest, largest)
+    return b.cast(x, dtype)
+
+
+@operator("Cast", "CastLike")
+def cast(b: Builder, node: OnnxNode) -> Node:
+    dtype = node.dtype("to") if node.op_type == "Cast" else node[1].dtype
+    return convert(b, node[0], dtype, node.flag("saturate", True))
+
+
+@operator("BitCast")
+def bit_cast(b: Builder, node: OnnxNode) -> Node:
+    x, dtype = node[0], node.dtype("to")
+    expect(bit_width(x.dtype) == bit_width(dtype), f"{x.type} is not as wide as {dtype}")
+    return b.emit(ops.Bitcast(dtype), x)

@@ -1,0 +1,145 @@
+"""Operators that read or change a shape, and leave the elements in place."""
+
+from collections.abc import Sequence
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.registry import operator
+from tilewright.ir import functions as fn
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import BOOL, I64
+from tilewright.ir.graph import Node, expect
+from tilewright.ir.sizes import Expr, Size, known_le, maximum, product
+
+
+@operator("Identity")
+def identity(b: Builder, node: OnnxNode) -> Node:
+    return node[0]
+
+
+@operator("Dropout")
+def dropout(b: Builder, node: OnnxNode) -> list[Node]:
+    x, training = node[0], node.optional(2) and node.constant(2).any()
+    if training and (node.optional(1) is None or node.constant(1).any()):
+        raise UnsupportedError("dropout in training mode is not supported")
+    return [x, b.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
+
+
+@operator("Shape")
+def shape(b: Builder, node: OnnxNode) -> Node:
+    x = node[0]
+    return b.sizes(x.shape[node.integer("start", 0) : node.integer("end", x.rank)])
+
+
+@operator("Size")
+def size(b: Builder, node: OnnxNode) -> Node:
+    return b.sizes(node[0].type.count)
+
+
+@operator("Reshape")
+def reshape(b: Builder, node: OnnxNode) -> Node:
+    """A size that comes from a shape stands for itself, even where it turns out to be 0."""
+    x, sizes = node[0], node.sizes(1)
+    copied = () if node.flag("allowzero") else x.shape
+    sizes = [copied[i] if n == 0 and i < len(copied) else n for i, n in enumerate(sizes)]
+    expect(sizes.count(-1) <= 1, f"the shape {sizes} leaves more than one size open")
+    if any(isinstance(n, Expr) and any(s.signed for s in n.symbols) for n in sizes):
+        sizes = _resolved_during_run(b, x, sizes, copied)
+    if -1 in sizes:
+        others = product(n for n in sizes if n != -1)
+        expect(others != 0, f"the open size in {sizes} could be anything")
+        sizes[sizes.index(-1)] = x.type.count // others
+    return b.reshape(x, sizes)
+
+
+def _resolved_during_run(
+    b: Builder, x: Node, sizes: Sequence[Size], copied: Sequence[Size]
+) -> list[Size]:
+    """Binds afresh each size that is read from data, and so may be one of the codes 0 and -1."""
+    coded = [i for i, n in enumerate(sizes) if isinstance(n, Expr) and not known_le(0, n)]
+    given = {i: b.sizes(sizes[i]) for i in coded}
+    volume = b.sizes(product(n for i, n in enumerate(sizes) if i not in coded))
+    for i in coded:
+        b.require_at_most(-1, sizes[i], "a shape holds the negative size <1>")
+        if i < len(copied):
+            given[i] = b.select(b.apply(fn.EQ, given[i], 0), copied[i], given[i])
+        volume = b.mul(volume, given[i])
+    remaining = b.div(b.scalar(x.type.count, I64), b.apply(fn.NEG, volume))
+    resolved = list(sizes)
+    for i in coded:
+        chosen = b.maximum(b.select(b.apply(fn.LT, given[i], 0), remaining, given[i]), 0)
+        resolved[i] = maximum(b.read_sizes(chosen, signed=False)[0], 0)
+    return resolved
+
+
+@operator("Flatten")
+def flatten(b: Builder, node: OnnxNode) -> Node:
+    x, axis = node[0], node.integer("axis", 1)
+    expect(abs(axis) <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return b.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@operator("Squeeze")
+def squeeze(b: Builder, node: OnnxNode) -> Node:
+    """Without axes, the rank would depend on which sizes turn out to be 1. So none may."""
+    x, axes = node[0], node.known_ints(1, "axes")
+    if not axes:
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in x.shape:
+            if isinstance(size, Expr):
+                problem = "Squeeze without axes meets a size of 1: pin the input's shape"
+                b.require_at_most(1, maximum(size - 1, 1 - size), problem)
+    return b.squeeze(x, axes)
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: Builder, node: OnnxNode) -> Node:
+    return b.unsqueeze(node[0], node.known_ints(1, "axes") or [])
+
+
+@operator("Transpose")
+def transpose(b: Builder, node: OnnxNode) -> Node:
+    return b.transpose(node[0], node.integers("perm", range(node[0].rank)[::-1]))
+
+
+def natural_sizes(b: Builder, sizes: Sequence[Size]) -> list[Size]:
+    """`sizes`, checked not to be negative, in a form that shows it."""
+    for size in sizes:
+        b.require_at_most(0, size, "a shape holds the negative size <1>")
+    return [maximum(size, 0) for size in sizes]
+
+
+@operator("Expand")
+def expand(b: Builder, node: OnnxNode) -> Node:
+    x = node[0]
+    return b.broadcast(x, b.joint_shape(x.shape, natural_sizes(b, node.sizes(1))))
+
+
+@operator("Tile")
+def tile(b: Builder, node: OnnxNode) -> Node:
+    x, repeats = node[0], natural_sizes(b, node.sizes(1))
+    expect(len(repeats) == x.rank, f"{x.type} needs {x.rank} repeats, not {len(repeats)}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spread = b.broadcast(x, [n for pair in pairs for n in pair], range(1, 2 * x.rank, 2))
+    return b.reshape(spread, [product(pair) for pair in pairs])
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Builder, node: OnnxNode) -> Node:
+    block, (n, c, h, w) = node.integer("blocksize"), node[0].shape
+    depth = c // (block * block)
+    if node.choice("mode", ["DCR", "CRD"]) == "DCR":
+        split, order = (n, block, block, depth, h, w), (0, 3, 4, 1, 5, 2)
+    else:
+        split, order = (n, depth, block, block, h, w), (0, 1, 4, 2, 5, 3)
+    moved = b.transpose(b.reshape(node[0], split), order)
+    return b.reshape(moved, (n, depth, h * block, w * block))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Builder, node: OnnxNode) -> Node:
+    block, (n, c, h, w) = node.integer("blocksize"), node[0].shape
+    orders = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}
+    split = b.reshape(node[0], (n, c, h // block, block, w // block, block))
+    moved = b.transpose(split, orders[node.choice("mode", orders)])
+    return b.reshape(moved, (n, c * block * block, h // block, w // block))

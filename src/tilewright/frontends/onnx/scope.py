@@ -1,0 +1,231 @@
+"""Builds the nodes of an ONNX graph or function, and keeps the value of each name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx.defs import OpSchema
+
+from tilewright.errors import Error
+from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, name_of, opsets_of
+from tilewright.frontends.onnx.files import ModelFile
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.registry import Results
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import Array
+from tilewright.ir.graph import Graph, Node, expect
+
+MAX_CALL_DEPTH = 32
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts `place` before any error's message.
+
+    Operators take for granted what ONNX requires of a node, such as a stride for each axis. A
+    node that breaks this trips one of Python's own errors, which is as much the model's fault.
+    """
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{place}: {error}",)
+        raise
+    except (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError) as error:
+        raise Error(f"{place}: it is malformed ({error})") from error
+
+
+@dataclass(frozen=True)
+class Model:
+    """What all scopes share."""
+
+    file: ModelFile
+    definitions: Definitions
+    input_names: Mapping[Node, str]
+
+
+@dataclass(eq=False)
+class Scope:
+    model: Model
+    graph: Graph
+    opsets: Opsets
+    outer: Scope | None = None
+    callers: tuple[OnnxNode, ...] = ()
+    """The calls that are being expanded, outermost first."""
+    credited: str | None = None
+    """The name for all nodes, within a body of ONNX's that the user never saw."""
+    captured: dict[Node, Node] = field(default_factory=dict, init=False)
+    """Each value of the outer graph that a region uses, and the input that it added for it."""
+    _values: dict[str, Node] = field(default_factory=dict, init=False)
+    _weights: dict[str, Callable[[], Array]] = field(default_factory=dict, init=False)
+    _producers: dict[str, NodeProto] = field(default_factory=dict, init=False)
+
+    def nested(self, graph: Graph) -> Scope:
+        """A scope for a subgraph, which is inlined if `graph` is this scope's, else a region."""
+        return replace(self, graph=graph, outer=self)
+
+    def run(self, proto: onnx.GraphProto, inputs: Mapping[str, Node]) -> list[Node]:
+        """Builds `proto` on these inputs, and returns its outputs."""
+        file = self.model.file
+        self._weights = {x.name: partial(file.array, x) for x in proto.initializer}
+        self._weights |= {x.values.name: partial(file.dense, x) for x in proto.sparse_initializer}
+        self._values.update(inputs)
+        self._build_all(proto.node)
+        return [self.value(output.name) for output in proto.output]
+
+    def value(self, name: str) -> Node:
+        if name in self._producers:  # Some tools leave nodes out of order.
+            self._build(self._producers[name])
+        if name in self._values:
+            return self._values[name]
+        if name in self._weights:
+            with located(f"tensor '{name}'"):
+                found = Builder(self.graph).constant(self._weights[name]())
+        elif self.outer is None:
+            raise Error(f"'{name}' is used, but nothing before defines it")
+        else:
+            found = self.outer.value(name)
+            if self.outer.graph is not self.graph:
+                found = self.capture(found)
+        self._values[name] = found
+        return found
+
+    def capture(self, outer: Node) -> Node:
+        """A value of the outer graph within this region. Constants and sizes stay known."""
+        b = Builder(self.graph, outer.sources)
+        if _is_known(outer):
+            return self.graph.add(outer.op, [*map(self.capture, outer.operands)], outer.sources)
+        if outer not in self.captured:
+            self.captured[outer] = b.input(outer.dtype, outer.shape)
+        return self.captured[outer]
+
+    def inputs_behind(self, node: Node) -> list[str]:
+        """The model's inputs whose values would make `node` a constant. Empty if none would."""
+        origins: dict[Node, Node] = {}
+        scope: Scope | None = self
+        while scope:
+            origins |= {inner: outer for outer, inner in scope.captured.items()}
+            scope = scope.outer or (scope.callers[-1].scope if scope.callers else None)
+        seen, pending = set(), [node]
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [origins[node]] if node in origins else self.graph.dependencies(node)
+        names = self.model.input_names
+        if any(isinstance(x.op, ops.Input) and x not in names and x not in origins for x in seen):
+            return []
+        return [name for x, name in names.items() if x in seen]
+
+    def _build_all(self, nodes: Sequence[NodeProto]) -> None:
+        self._producers = {name: node for node in nodes for name in node.output if name}
+        for node in nodes:
+            if any(name in self._producers for name in node.output):
+                self._build(node)
+
+    def _build(self, proto: NodeProto) -> None:
+        for output in proto.output:
+            self._producers.pop(output, None)
+        prefix = f"{self.callers[-1].name}/" if self.callers else ""
+        name = self.credited or prefix + name_of(proto)
+        with located(proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"):
+            inputs = [self.value(x) if x else None for x in proto.input]
+            opset = self.opsets.get(domain_of(proto), 1)
+            attributes = dict(self._resolved(proto.attribute))
+            node = OnnxNode(name, proto.op_type, opset, inputs, proto.output, attributes, self)
+            results = self._results(proto, node)
+            results = [results] if isinstance(results, Node) else results
+            for position, output in enumerate(proto.output):
+                result = results[position] if position < len(results) else None
+                if result is not None:
+                    self._values[output] = result
+                elif output:
+                    raise Error(f"it has no output {position}")
+
+    def _resolved(self, written: Iterable[AttributeProto]) -> Iterator[tuple[str, AttributeProto]]:
+        """Within a function, an attribute may refer to one of the call's."""
+        given = self.callers[-1].attributes if self.callers else {}
+        for attribute in written:
+            if not attribute.ref_attr_name:
+                yield attribute.name, attribute
+            elif attribute.ref_attr_name in given:
+                yield attribute.name, given[attribute.ref_attr_name]
+
+    def _results(self, proto: NodeProto, node: OnnxNode) -> Results:
+        found = self.model.definitions.find(proto, self.opsets)
+        if isinstance(found, FunctionProto):
+            return self._call(found, node, found.attribute_proto, self.credited)
+        if isinstance(found, OpSchema):
+            defaults = [x.default_value for x in found.attributes.values() if x.default_value.name]
+            body = _function_body(found, node)
+            self.model.definitions.require_all(body.node, {**self.opsets, **opsets_of(body)})
+            return self._call(body, node, defaults, node.name)
+        assert found is not None
+        return found(Builder(self.graph, (node.name,)), node)
+
+    def _call(
+        self,
+        function: FunctionProto,
+        node: OnnxNode,
+        defaults: Iterable[AttributeProto],
+        credited: str | None,
+    ) -> list[Node | None]:
+        expect(len(self.callers) < MAX_CALL_DEPTH, "functions call each other without end")
+        call = replace(node, attributes={**{x.name: x for x in defaults}, **node.attributes})
+        opsets = {**self.opsets, **opsets_of(function)}
+        scope = Scope(self.model, self.graph, opsets, None, (*self.callers, call), credited)
+        given = {name: node.optional(i) for i, name in enumerate(function.input)}
+        scope._values = {name: x for name, x in given.items() if x is not None}
+        scope._build_all([_without(given.keys() - scope._values, x) for x in function.node])
+        return [scope.value(x) if node.wants(i) else None for i, x in enumerate(function.output)]
+
+
+def _is_known(node: Node) -> bool:
+    if isinstance(node.op, ops.Broadcast | ops.Cast):
+        return _is_known(node.operands[0])
+    return isinstance(node.op, ops.Constant | ops.Sizes | ops.Iota)
+
+
+def _without(absent: set[str], node: NodeProto) -> NodeProto:
+    """`node`, with the optional inputs that a call left out left out too."""
+    if absent.isdisjoint(node.input):
+        return node
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    copy.input[:] = ["" if name in absent else name for name in node.input]
+    return copy
+
+
+def _function_body(schema: OpSchema, node: OnnxNode) -> FunctionProto:
+    """The newest body that the node's opset allows, or else the oldest that there is."""
+    fixed = schema.has_function
+    versions = (
+        schema.function_opset_versions
+        if fixed
+        else schema.context_dependent_function_opset_versions
+    )
+    version = max((v for v in versions if v <= node.opset), default=min(versions))
+    if fixed:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    names = ["" if x is None else f"input{i}" for i, x in enumerate(node.inputs)]
+    proto = onnx.helper.make_node(node.op_type, names, node.outputs, domain=schema.domain)
+    for name, attribute in node.attributes.items():
+        proto.attribute.append(attribute)
+        proto.attribute[-1].name = name
+    types = [_type_proto(x).SerializeToString() for x in node.inputs]
+    body = schema.get_context_dependent_function_with_opset_version(
+        version, proto.SerializeToString(), types
+    )
+    expect(len(body) > 0, "ONNX does not define it for these inputs and attributes")
+    return FunctionProto.FromString(body)
+
+
+def _type_proto(x: Node | None) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), shape)
