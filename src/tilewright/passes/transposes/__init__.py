@@ -1,0 +1,99 @@
+"""Removes transposes, and so chooses the layout of every tensor.
+
+A transpose can sink into the ops that produce its operand, or be lifted past those that use its
+result, and cancels where it meets its inverse. Single steps of that kind often gain nothing until
+the last, as when both branches of a residual block must turn channels-last together. So each
+permutation is first spread as far as ops carry it, and a minimum cut then picks the part of that
+region which is best permuted.
+
+Invariants:
+- The number of elements that transposes move never rises. Where symbolic counts cannot be
+  compared, that holds for typical sizes.
+- A node changes its form but is never copied, so no shared product is computed twice.
+- A round visits each form of each node once, and the number of rounds is bounded.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from tilewright.ir import ops
+from tilewright.ir.graph import Graph, Node, merge_sources
+from tilewright.passes.context import Context, Remark
+from tilewright.passes.simplify import simplify
+from tilewright.passes.transposes.carry import RESULT, Form, carry
+from tilewright.passes.transposes.costs import Move, best_move
+from tilewright.passes.transposes.layouts import Layouts, Region, transposes_beside
+from tilewright.passes.transposes.orders import Order, identity, is_free, operand_order
+
+MAX_ROUNDS = 8
+"""A node moves once in a round. It needs another only if a second permutation then reaches it."""
+
+Arrival: TypeAlias = tuple[Node, int, Order]
+"""An order that reaches a port of a node."""
+
+
+def move_transposes(graph: Graph, context: Context) -> None:
+    simplify(graph, context)
+    for _ in range(MAX_ROUNDS):
+        layouts = Layouts(graph, context.target.absorbs_transpose)
+        for region in _regions(layouts):
+            if move := best_move(region, layouts.transfers(region)):
+                layouts.moved.update((node, region[node]) for node in move.nodes)
+                context.remarks.append(_remark(move))
+        if not layouts.moved:
+            return
+        layouts.rebuild()
+        simplify(graph, context)
+
+
+def _regions(layouts: Layouts) -> Iterator[Region]:
+    """For each transpose, the nodes that could take it in: its producers, then its users."""
+    tried: set[tuple[Node, Form]] = set()
+    for node in layouts.nodes:
+        if isinstance(node.op, ops.Transpose):
+            sinking = _at_producer(node.operands[0], node.op.permutation)
+            for start in [*sinking, *_at_users(node, node.op.inverse)]:
+                if region := _spread(start, layouts, tried):
+                    yield region
+
+
+def _spread(start: Arrival, layouts: Layouts, tried: set[tuple[Node, Form]]) -> Region:
+    region: dict[Node, Form] = {}
+    pending = deque([start])
+    while pending:
+        node, port, order = pending.popleft()
+        if node in region or node in layouts.moved:
+            continue
+        form = carry(node, port, order)
+        if form is None or (node, form) in tried:
+            continue
+        tried.add((node, form))
+        region[node] = form
+        for port, order in form.operands:
+            pending += _at_producer(node.operands[port], order)
+        pending += _at_users(node, form.result)
+    return region
+
+
+def _at_producer(value: Node, order: Order) -> list[Arrival]:
+    while isinstance(value.op, ops.Broadcast):
+        value, order = value.operands[0], operand_order(value, order)
+    return [] if is_free(value, identity(value), order) else [(value, RESULT, order)]
+
+
+def _at_users(value: Node, order: Order) -> list[Arrival]:
+    if is_free(value, identity(value), order):
+        return []
+    return [(user, user.operands.index(value), order) for user in value.users]
+
+
+def _remark(move: Move) -> Remark:
+    before, after = move.before, move.after
+    sources = merge_sources(node.sources for node in transposes_beside(move.nodes))
+    if after.count < before.count:
+        action = f"removed {before.count - after.count} of {before.count} transposes"
+    else:
+        action = "moved transposes to where they cost less"
+    message = f"{action}: {after.elements} elements move instead of {before.elements}"
+    return Remark("transposes", "applied", sources, message)

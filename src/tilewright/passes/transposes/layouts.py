@@ -1,0 +1,160 @@
+"""The graph seen without its transposes: values that have an order, and readers that want one.
+
+A transpose stands wherever the two differ. Choosing another form for a node changes what it gives
+and what it wants, and nothing is rewritten until `rebuild`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+from tilewright.ir import composites, ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.graph import Graph, Node, Op, Sources
+from tilewright.passes.transposes.carry import Form, written_form
+from tilewright.passes.transposes.orders import (
+    Order,
+    identity,
+    is_free,
+    is_transparent,
+    long_order,
+    operand_order,
+    origin,
+    permute,
+    places,
+)
+from tilewright.targets.target import Position, TransposePolicy
+
+Region: TypeAlias = Mapping[Node, Form]
+"""Connected nodes, each with the form that it takes if it moves."""
+
+_PRODUCTS: dict[type[Op], tuple[Position, ...]] = {
+    ops.MatMul: (Position.OPERAND_A, Position.OPERAND_B),
+    composites.Attention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
+}
+
+
+class Choice(NamedTuple):
+    """That a node of a region moves, or stays as it is written."""
+
+    node: Node
+    moves: bool
+
+
+@dataclass
+class Transfer:
+    """A transpose of `value`, which is needed if `given` holds and so does any of `readers`.
+
+    None stands for a node outside the region, which has no choice.
+    """
+
+    value: Node
+    given: Choice | None
+    readers: list[Choice | None] = field(default_factory=list)
+    exposing: list[Choice | None] = field(default_factory=list)
+    """The readers for which no product would absorb it."""
+
+
+class Layouts:
+    def __init__(self, graph: Graph, absorbs: TransposePolicy) -> None:
+        self.graph = graph
+        self.absorbs = absorbs
+        self.nodes = graph.nodes()
+        self.moved: dict[Node, Form] = {}
+        self._readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+        self._outputs: dict[Node, list[Order]] = defaultdict(list)
+        for node in self.nodes:
+            for value in () if is_transparent(node) else _values_read(node):
+                self._readers[value][node] = None
+        for output in graph.outputs:
+            value, order = origin(output, identity(output))
+            self._outputs[value].append(order)
+
+    def transfers(self, region: Region) -> list[Transfer]:
+        """Every transpose that is, or could come to be, in the region or at its edge."""
+        demands = cache(lambda reader: self._demands(reader, region))
+        found: list[Transfer] = []
+        for value in dict.fromkeys(x for node in region for x in (node, *_values_read(node))):
+            if isinstance(value.op, ops.Constant) or len(long_order(value, identity(value))) < 2:
+                continue
+            wanted = [demand for x in self._readers[value] for demand in demands(x)[value]]
+            wanted += [(None, order, None) for order in self._outputs[value]]
+            for given, form in self._options(value, region):
+                by_order: dict[Order, Transfer] = {}
+                for reader, order, position in wanted:
+                    if not is_free(value, form.result, order):
+                        transfer = by_order.setdefault(order, Transfer(value, given))
+                        transfer.readers.append(reader)
+                        if not self._is_absorbed(value, places(order, form.result), position):
+                            transfer.exposing.append(reader)
+                found += by_order.values()
+        return found
+
+    def _form(self, node: Node) -> Form:
+        return self.moved.get(node) or written_form(node)
+
+    def _options(self, node: Node, region: Region) -> list[tuple[Choice | None, Form]]:
+        if node not in region:
+            return [(None, self._form(node))]
+        return [(Choice(node, False), written_form(node)), (Choice(node, True), region[node])]
+
+    def _demands(
+        self, reader: Node, region: Region
+    ) -> dict[Node, list[tuple[Choice | None, Order, Position | None]]]:
+        """For each value: the orders that `reader` may want, and as which operand of a product."""
+        demands = defaultdict(list)
+        for choice, form in self._options(reader, region):
+            positions = iter(_PRODUCTS.get(type(reader.op), ()))
+            for port, order in form.operands:
+                value, wanted = origin(reader.operands[port], order)
+                demands[value].append((choice, wanted, next(positions, None)))
+        return demands
+
+    def _is_absorbed(self, value: Node, permutation: Order, position: Position | None) -> bool:
+        if position is not None and self.absorbs(permutation, position):
+            return True
+        is_result = type(value.op) in _PRODUCTS and self.graph.use_count(value) == 1
+        return is_result and self.absorbs(permutation, Position.RESULT)
+
+    def rebuild(self) -> None:
+        """Rewrites the graph. Each node is built once, so that nothing is computed twice."""
+        rebuilt = Graph()
+        built: dict[tuple[Node, Order], Node] = {}
+
+        def arranged(node: Node, order: Order, sources: Sources) -> Node:
+            if (node, order) in built:
+                return built[node, order]
+            if is_transparent(node):
+                x = arranged(node.operands[0], operand_order(node, order), node.sources)
+                if isinstance(node.op, ops.Broadcast):
+                    axes = tuple(sorted(places(node.op.axes, order)))
+                    spread = ops.Broadcast(permute(node.shape, order), axes)
+                    x = rebuilt.add(spread, [x], node.sources)
+            else:
+                own = self._form(node).result
+                x = Builder(rebuilt, sources).transpose(built[node, own], places(order, own))
+            return built.setdefault((node, order), x)
+
+        for node in self.nodes:
+            if not is_transparent(node):
+                form = self._form(node)
+                operands = [arranged(node.operands[i], p, node.sources) for i, p in form.operands]
+                built[node, form.result] = rebuilt.add(form.op, operands, node.sources)
+        rebuilt.inputs = [built[node, identity(node)] for node in self.graph.inputs]
+        rebuilt.outputs = [arranged(x, identity(x), x.sources) for x in self.graph.outputs]
+        rebuilt.checks = self.graph.checks
+        self.graph.become(rebuilt)
+
+
+def _values_read(node: Node) -> Iterator[Node]:
+    for x in node.operands:
+        while is_transparent(x):
+            x = x.operands[0]
+        yield x
+
+
+def transposes_beside(nodes: Iterable[Node]) -> list[Node]:
+    neighbours = (x for node in nodes for x in (*node.operands, *node.users))
+    return [x for x in neighbours if isinstance(x.op, ops.Transpose)]

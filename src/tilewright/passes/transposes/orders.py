@@ -1,0 +1,55 @@
+"""Orders of axes. Putting `x` in order `p` means `transpose(x, p)`."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias, TypeVar
+
+from tilewright.ir import ops
+from tilewright.ir.graph import Node
+
+Order: TypeAlias = tuple[int, ...]
+T = TypeVar("T")
+
+
+def identity(node: Node) -> Order:
+    return tuple(range(node.rank))
+
+
+def permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
+    return tuple(items[axis] for axis in order)
+
+
+def places(axes: Iterable[int], order: Order) -> Order:
+    """Where `axes` stand in `order`. So it is also the transpose from `order` to another order."""
+    return tuple(map(order.index, axes))
+
+
+def long_order(node: Node, order: Order) -> list[int]:
+    """`order` without the axes of size 1, whose place makes no difference in memory."""
+    return [axis for axis in order if node.shape[axis] != 1]
+
+
+def is_free(node: Node, have: Order, want: Order) -> bool:
+    """Whether going from one order of `node` to another moves nothing during the run."""
+    if have == want or isinstance(node.op, ops.Constant):
+        return True
+    return long_order(node, have) == long_order(node, want)
+
+
+def is_transparent(node: Node) -> bool:
+    """Transposes and broadcasts have no layout of their own: they only pass a demand on."""
+    return isinstance(node.op, ops.Transpose | ops.Broadcast)
+
+
+def operand_order(view: Node, order: Order) -> Order:
+    """What a transparent node needs of its operand, to come out in `order`."""
+    if isinstance(view.op, ops.Transpose):
+        return permute(view.op.permutation, order)
+    assert isinstance(view.op, ops.Broadcast)
+    return places((axis for axis in order if axis in view.op.axes), view.op.axes)
+
+
+def origin(node: Node, order: Order) -> tuple[Node, Order]:
+    """The value behind the transparent nodes, and its order that gives `node` in `order`."""
+    while is_transparent(node):
+        node, order = node.operands[0], operand_order(node, order)
+    return node, order
