@@ -1,0 +1,99 @@
+"""Turns what a caller passes into the arrays that generated code reads.
+
+A conversion may round a float, but never changes an integer, drops a fraction or overflows. Ranks
+and sizes are the entry's to check.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.runtime.abi import DTYPE_CODES
+from tilewright.runtime.executable import TensorSpec
+
+Array: TypeAlias = np.ndarray[Any, Any]
+
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+
+def in_order(specs: Sequence[TensorSpec], feed: Mapping[str, object]) -> list[object]:
+    """The values of `feed`, which must name every input and nothing else."""
+    if type(feed) is not dict and not isinstance(feed, Mapping):
+        raise InputError(f"the inputs must be a mapping of names, not a {type(feed).__name__}")
+    values = [feed[spec.name] for spec in specs if spec.name in feed]
+    if len(values) == len(specs) == len(feed):
+        return values
+    names = [spec.name for spec in specs]
+    faults = [f"input {name!r} is missing" for name in names if name not in feed]
+    faults += [f"there is no input {name!r}" for name in feed if name not in names]
+    raise InputError(f"{'; '.join(faults)}: the model takes {names}")
+
+
+def as_arrays(specs: Sequence[TensorSpec], values: Sequence[object]) -> list[Array]:
+    """One array for each input: of its dtype, row-major and aligned. It copies only if it must."""
+    if len(values) != len(specs):
+        names = [spec.name for spec in specs]
+        raise InputError(f"the model takes the inputs {names}, but was given {len(values)}")
+    return [
+        value
+        if type(value) is np.ndarray
+        and value.dtype == spec.dtype
+        and value.flags.num & _CONTIGUOUS_AND_ALIGNED == _CONTIGUOUS_AND_ALIGNED
+        else _convert(spec, value)
+        for spec, value in zip(specs, values, strict=False)
+    ]
+
+
+def _convert(spec: TensorSpec, value: object) -> Array:
+    try:
+        array = _as_array(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {spec.name!r} cannot be read as an array: {error}") from None
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype != spec.dtype:
+        # Python's numbers have no dtype: [1, 2] may stand for floats, and [] for anything.
+        is_untyped = isinstance(value, list | tuple | int)
+        kinds = _kind(array.dtype), _kind(spec.dtype)
+        is_literal = is_untyped and (kinds == ("integer", "float") or array.size == 0)
+        if kinds[0] != kinds[1] and not is_literal:
+            raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {array.dtype}")
+        array = _cast(spec, array)
+    return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _as_array(value: Any) -> Array:
+    """PyTorch gives NumPy no tensor that tracks gradients, nor one of a dtype that NumPy lacks."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    tensor = value.detach()
+    dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    return np.asarray(tensor) if dtype is None else np.asarray(tensor.float()).astype(dtype)
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    if dtype in DTYPE_CODES and dtype != np.bool_:
+        return "integer" if "int" in dtype.name else "float"
+    return dtype.name
+
+
+def _cast(spec: TensorSpec, array: Array) -> Array:
+    if array.dtype.kind not in "iuf":  # Not every pair of ml_dtypes' types has a cast.
+        array = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        result = array.astype(spec.dtype, order="C")
+        if _kind(spec.dtype) == "integer":
+            limits = ml_dtypes.iinfo(spec.dtype)  # type: ignore[no-untyped-call]
+            lost = (array < int(limits.min)) | (array > int(limits.max))
+        elif np.isinf(np.float32(np.inf).astype(spec.dtype)):
+            lost = np.isinf(result) & np.isfinite(array)
+        else:
+            largest = ml_dtypes.finfo(spec.dtype).max  # type: ignore[no-untyped-call]
+            lost = np.abs(array.astype(np.float64)) > float(largest)
+    if lost.any():
+        raise InputError(
+            f"input {spec.name!r} must be {spec.dtype}, which cannot hold {array[lost][0]}"
+        )
+    return result

@@ -1,0 +1,105 @@
+"""An executable loaded into this process, and the native call that runs it."""
+
+import ctypes
+import re
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import NoReturn
+
+from tilewright.errors import Error, InputError
+from tilewright.runtime import abi, cpu, loader, native
+from tilewright.runtime.arrays import Array
+from tilewright.runtime.executable import Executable
+
+_NEVER = 1 << 62
+_SIGNAL_INTERVAL = 50_000_000
+"""Nanoseconds. A run on the main thread takes the GIL this often, to let signal handlers run."""
+
+
+def why_unrunnable(executable: Executable) -> str | None:
+    """What keeps this machine from running the code, if anything does."""
+    if executable.triple != loader.host_triple():
+        return f"it was compiled for {executable.triple}, and this is {loader.host_triple()}"
+    if missing := executable.features - cpu.host_features():
+        return f"it needs CPU features that this machine lacks: {', '.join(sorted(missing))}"
+    return None
+
+
+class Instance:
+    """Any number of threads may run one at once. Dropping it frees its code and its heap."""
+
+    def __init__(self, executable: Executable, threads: int) -> None:
+        functions = native.functions()
+        self._run = functions.run
+        self._library = loader.Library(executable.code, executable.entry)
+        self._weights = executable.weights
+        heap = functions.open_heap()
+        if heap is None:
+            raise Error("there is not enough memory to load the model")
+        # Not at exit, when a daemon thread may be in a run.
+        weakref.finalize(self, functions.close_heap, heap).atexit = False
+        codes = [abi.DTYPE_CODES[spec.dtype] for spec in executable.inputs]
+        self.binding = native.Binding(
+            entry=self._library.address,
+            weights=self._weights.ctypes.data,
+            threads=threads,
+            heap=heap,
+            input_count=len(executable.inputs),
+            output_count=len(executable.outputs),
+            parallel_for=functions.parallel_for,
+            input_codes=(ctypes.c_int32 * len(codes))(*codes),
+            output_dtypes=tuple(spec.dtype for spec in executable.outputs),
+            object_header=object.__basicsize__,
+        )
+        self._address = ctypes.addressof(self.binding)
+
+    def run(self, arrays: list[Array], timeout: float | None = None) -> tuple[Array, ...]:
+        """`arrays` come from `arrays.as_arrays`."""
+        limit = _NEVER if timeout is None else _nanoseconds(timeout)
+        handles_signals = threading.get_ident() == threading.main_thread().ident
+        interval = _SIGNAL_INTERVAL if handles_signals else _NEVER
+        result = self._run(self._address, arrays, limit, interval)
+        if type(result) is tuple:
+            return result
+        status, message, *details = result
+        raise _failure(status, message, details, timeout)
+
+
+@dataclass(frozen=True)
+class Unrunnable:
+    """Stands in for the instance of another machine's code."""
+
+    reason: str
+
+    def run(self, arrays: list[Array], timeout: float | None = None) -> NoReturn:
+        raise Error(f"the model cannot run here: {self.reason}")
+
+
+def instantiate(executable: Executable, threads: int) -> Instance | Unrunnable:
+    reason = why_unrunnable(executable)
+    return Unrunnable(reason) if reason else Instance(executable, threads)
+
+
+def _nanoseconds(timeout: float) -> int:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
+        raise Error(f"timeout must be None or a positive number of seconds, not {timeout!r}")
+    return int(min(timeout, _NEVER // 10**9) * 10**9)
+
+
+def _failure(
+    status: int, message: bytes | None, details: Sequence[int], timeout: float | None
+) -> Error:
+    match status:
+        case abi.Status.BAD_INPUT:
+            fields = {"%%": "%", "%1$ld": str(details[0]), "%2$ld": str(details[1])}
+            text = (message or b"the inputs do not fit the model").decode(errors="replace")
+            return InputError(re.sub(r"%%|%[12]\$ld", lambda found: fields[found[0]], text))
+        case abi.Status.OUT_OF_MEMORY:
+            return Error("there is not enough memory to run the model on inputs of these sizes")
+        case abi.Status.CANCELLED:
+            return Error(f"the run was stopped at its timeout of {timeout} s")
+        case _:
+            return Error("the model was compiled for another version of Tilewright's runtime")

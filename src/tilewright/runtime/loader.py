@@ -1,0 +1,54 @@
+"""Links object code into this process, with LLVM's JIT linker."""
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.errors import Error
+from tilewright.runtime import cpu
+
+LOCK = threading.RLock()
+"""Held while code is loaded. A fork waits for it, so that no child inherits half a load."""
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+def host_triple() -> str:
+    return cpu.TRIPLES[cpu.host_architecture(), cpu.host_system()]
+
+
+def compile_for_host(text: str) -> bytes:
+    """An object file for any CPU of this architecture, compiled quickly rather than well."""
+    with LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.verify()
+        with _host_machine() as machine:
+            return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Loaded code, and the address of one of its symbols. Dropping it frees the code.
+
+    Undefined symbols come from `imports` or from this process. A missing one is an `Error`.
+    """
+
+    def __init__(self, code: bytes, symbol: str, imports: Mapping[str, int] = {}) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        with LOCK, _host_machine() as machine:
+            # A linker never forgets a library's name and symbols, so each library has its own.
+            linker = llvm.create_lljit_compiler(machine, use_jit_link=True)
+            try:
+                self._tracker = builder.export_symbol(symbol).link(linker, "tilewright")
+            except RuntimeError as error:
+                raise Error(f"the compiled code cannot be loaded: {error}") from None
+        self.address: int = self._tracker[symbol]
+
+
+def _host_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(host_triple())
+    return target.create_target_machine(opt=0, reloc="pic", codemodel="small")
