@@ -16,9 +16,10 @@ from tilewright.errors import Error
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.dtypes import BOOL, I64, INTEGERS, Array, DType, Scalar, working_type
-from tilewright.ir.folding import fold, sizes_of
+from tilewright.ir.folding import fold, origin_of, scalar_of, sizes_of
 from tilewright.ir.functions import Combiner, Function
 from tilewright.ir.graph import Check, Graph, Node, Op, Sources, TensorType, expect
+from tilewright.ir.indexing import Index, unflatten
 from tilewright.ir.sizes import (
     Expr,
     Joint,
@@ -35,6 +36,9 @@ from tilewright.ir.sizes import (
 
 Operand: TypeAlias = "Node | Scalar | Expr"
 """A scalar or a size takes the dtype of the nodes beside it."""
+
+_ELEMENT_DEPTH = 4
+"""Through how many pointwise ops a single element is followed."""
 
 _stages = counter(1)
 
@@ -137,10 +141,26 @@ class Builder:
         expect(x.dtype in INTEGERS, f"{x.type} does not hold sizes")
         if not isinstance(count, int):
             raise Error(f"the number of sizes in {x.type} is not fixed")
-        flat = self.reshape(self.cast(x, I64), [count])
-        return [self._bind(self.index(flat, 0, i), signed) for i in range(count)]
+        return [self._bind(self.cast(self.element(x, i), I64), signed) for i in range(count)]
+
+    def element(self, x: Node, position: int) -> Node:
+        """One element of a static tensor, in row-major order. It may be known where `x` is not."""
+        return self._element(x, unflatten(position, x.shape), _ELEMENT_DEPTH)
+
+    def _element(self, x: Node, index: Index, depth: int) -> Node:
+        x, index = origin_of(x, index)
+        if depth and x.type.count != 1 and isinstance(x.op, ops.Pointwise):
+            operands = [self._element(operand, index, depth - 1) for operand in x.operands]
+            if x.op == ops.Elementwise(fn.SELECT) and scalar_of(operands[0]) is not None:
+                return operands[1 if scalar_of(operands[0]) else 2]
+            return self.emit(x.op, *operands)
+        for axis, position in enumerate(index):
+            x = self.slice(x, axis, position, 1)
+        return self.reshape(x, ())
 
     def _bind(self, scalar: Node, signed: bool) -> Size:
+        if sizes_of(scalar) is not None:
+            return self.read_sizes(scalar)[0]
         for user in scalar.users:
             if isinstance(user.op, ops.BindSize):
                 return user.op.symbol

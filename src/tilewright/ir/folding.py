@@ -7,6 +7,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.ir.dtypes import BOOL, I32, I64, Array, Scalar, working_type
 from tilewright.ir.graph import Node, Op, TensorType
+from tilewright.ir.indexing import Index
 from tilewright.ir.ops import (
     Broadcast,
     Cast,
@@ -83,6 +84,22 @@ def sizes_of(node: Node) -> Array | None:
         return sizes_of(node.operands[0])
     value = constant_of(node)
     return value.astype(object) if value is not None and value.dtype.kind in "iub" else None
+
+
+def origin_of(node: Node, index: Index) -> tuple[Node, Index]:
+    """Follows one element back through static views and concatenations."""
+    while all(is_static(x.shape) for x in node.operands) and not node.op.symbols():
+        if isinstance(node.op, View):
+            node, index = node.operands[0], node.op.source_index(index, node.operands[0].shape)
+        elif isinstance(node.op, Concat):
+            axis, position = node.op.axis, list(ints(index))
+            parts = iter(node.operands)
+            while position[axis] >= (length := ints((node := next(parts)).shape)[axis]):
+                position[axis] -= length
+            index = tuple(position)
+        else:
+            break
+    return node, index
 
 
 def fold(op: Op, operands: Sequence[Node], result: TensorType) -> Array | None:

@@ -59,8 +59,15 @@ def _erf(x: Array) -> Any:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
 
 
-def _if_natural(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], "Size | None"]:
-    return lambda a, b: function(a, b) if b != 0 and known_le(0, a) and known_le(0, b) else None
+def _truncating(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], "Size | None"]:
+    """A quotient or remainder that rounds down, turned into one that rounds towards zero."""
+
+    def on_sizes(a: Size, b: Size) -> "Size | None":
+        if b == 0 or not known_le(0, b):
+            return None
+        return function(sizes.maximum(a, 0), b) - function(sizes.maximum(-a, 0), b)
+
+    return on_sizes
 
 
 def _sizes_le(a: Size, b: Size) -> bool | None:
@@ -81,9 +88,9 @@ ADD = Function("add", 2, NUMBERS, np.add, operator.add, commutative=True)
 SUB = Function("sub", 2, NUMBERS, np.subtract, operator.sub)
 MUL = Function("mul", 2, NUMBERS, np.multiply, operator.mul, commutative=True)
 # Integer division truncates. Dividing by 0 gives 0, and the lowest value over -1 wraps.
-DIV = Function("div", 2, NUMBERS, _divide, _if_natural(operator.floordiv), costly=True)
+DIV = Function("div", 2, NUMBERS, _divide, _truncating(operator.floordiv), costly=True)
 # The remainder of that division, so it has the sign of the dividend.
-REM = Function("rem", 2, NUMBERS, np.fmod, _if_natural(operator.mod), costly=True)
+REM = Function("rem", 2, NUMBERS, np.fmod, _truncating(operator.mod), costly=True)
 POW = Function("pow", 2, NUMBERS, _power, costly=True)
 # MAX and MIN give NaN if either operand is NaN.
 MAX = Function("max", 2, ALL, np.maximum, sizes.maximum, commutative=True)

@@ -1,7 +1,7 @@
 """Finds each node's definition, and names at once all the operators that have none."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import FunctionProto, NodeProto
@@ -36,7 +36,7 @@ def expandable_schema(domain: str, name: str, version: int) -> OpSchema | None:
     """ONNX's definition of an operator, if that has a function body."""
     if name in _NEVER_EXPANDED or not onnx.defs.has(name, version, domain):
         return None
-    schema = onnx.defs.get_schema(name, version, domain)
+    schema: Any = onnx.defs.get_schema(name, version, domain)  # Its type stubs are incomplete.
     return schema if schema.has_function or schema.has_context_dependent_function else None
 
 

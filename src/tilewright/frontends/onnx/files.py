@@ -57,10 +57,11 @@ class ModelFile:
         expect(len(data) > 0, "it is empty")
         expect(not data.startswith(_LFS_POINTER), f"it {_LFS_PROBLEM}")
         try:
-            return onnx.ModelProto.FromString(data)
+            model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         except DecodeError:
             expect(data.startswith(_IR_VERSION_TAG), "it is not an ONNX model")
             raise Error("it starts as an ONNX model, but is cut short or damaged") from None
+        return model
 
     def array(self, tensor: TensorProto) -> Array:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
@@ -161,7 +162,7 @@ class Scope:
             return self._call(found, node, found.attribute_proto, self.credited)
         if isinstance(found, OpSchema):
             defaults = [x.default_value for x in found.attributes.values() if x.default_value.name]
-            body = _function_body(found, node)
+            body = FunctionProto.FromString(_function_body(found, node))
             self.model.definitions.require_all(body.node, {**self.opsets, **opsets_of(body)})
             return self._call(body, node, defaults, node.name)
         assert found is not None
@@ -200,7 +201,7 @@ def _without(absent: set[str], node: NodeProto) -> NodeProto:
     return copy
 
 
-def _function_body(schema: OpSchema, node: OnnxNode) -> FunctionProto:
+def _function_body(schema: Any, node: OnnxNode) -> bytes:
     """The newest body that the node's opset allows, or else the oldest that there is."""
     fixed = schema.has_function
     versions = (
@@ -210,7 +211,7 @@ def _function_body(schema: OpSchema, node: OnnxNode) -> FunctionProto:
     )
     version = max((v for v in versions if v <= node.opset), default=min(versions))
     if fixed:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        return bytes(schema.get_function_with_opset_version(version))
     names = ["" if x is None else f"input{i}" for i, x in enumerate(node.inputs)]
     proto = onnx.helper.make_node(node.op_type, names, node.outputs, domain=schema.domain)
     for name, attribute in node.attributes.items():
@@ -221,7 +222,7 @@ def _function_body(schema: OpSchema, node: OnnxNode) -> FunctionProto:
         version, proto.SerializeToString(), types
     )
     expect(len(body) > 0, "ONNX does not define it for these inputs and attributes")
-    return FunctionProto.FromString(body)
+    return bytes(body)
 
 
 def _type_proto(x: Node | None) -> onnx.TypeProto:

@@ -10,7 +10,19 @@ from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import F64, FLOATS, MINIFLOATS, UNSIGNED, DType, bit_width, working_type
+from tilewright.ir.dtypes import (
+    BOOL,
+    F64,
+    FLOATS,
+    I32,
+    INTEGERS,
+    MINIFLOATS,
+    UNSIGNED,
+    DType,
+    bit_width,
+    extremes,
+    working_type,
+)
 from tilewright.ir.folding import scalar_of, sizes_of
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import known_le
@@ -92,13 +104,10 @@ def reciprocal(b: Builder, node: OnnxNode) -> Node:
 @operator("Pow")
 def power(b: Builder, node: OnnxNode) -> Node:
     base, exponent = node[0], node[1]
-    value = scalar_of(exponent)
-    if base.dtype == exponent.dtype or (value is not None and value in range(128)):
-        dtype = base.dtype
-    elif base.dtype in FLOATS or exponent.dtype in FLOATS:
-        dtype = F64
-    else:
-        dtype = base.dtype
+    dtype, value = base.dtype, scalar_of(exponent)
+    if exponent.dtype != dtype and FLOATS & {dtype, exponent.dtype}:
+        fits = value is not None and scalar_of(b.cast(exponent, dtype)) == value
+        dtype = dtype if fits else F64
     return b.cast(b.apply(fn.POW, b.cast(base, dtype), b.cast(exponent, dtype)), base.dtype)
 
 
@@ -165,12 +174,16 @@ def convert(b: Builder, x: Node, dtype: DType, saturate: bool = True) -> Node:
 
 @operator("Cast", "CastLike")
 def cast(b: Builder, node: OnnxNode) -> Node:
-    dtype = node.dtype("to") if node.op_type == "Cast" else node[1].dtype
-    return convert(b, node[0], dtype, node.flag("saturate", True))
+    x, dtype = node[0], node.dtype("to") if node.op_type == "Cast" else node[1].dtype
+    if x.dtype in FLOATS and dtype in INTEGERS and bit_width(dtype) < 8:
+        # Out of range, ONNX leaves the result undefined, and its reference gives 0.
+        whole = b.cast(x, I32)
+        x = b.select(b.apply(fn.EQ, whole, b.clamp(whole, *extremes(dtype))), whole, 0)
+    return convert(b, x, dtype, node.flag("saturate", True))
 
 
 @operator("BitCast")
 def bit_cast(b: Builder, node: OnnxNode) -> Node:
     x, dtype = node[0], node.dtype("to")
     expect(bit_width(x.dtype) == bit_width(dtype), f"{x.type} is not as wide as {dtype}")
-    return b.emit(ops.Bitcast(dtype), x)
+    return b.cast(x, dtype) if BOOL in (x.dtype, dtype) else b.emit(ops.Bitcast(dtype), x)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import natural_sizes
+from tilewright.frontends.onnx.operators.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
@@ -60,11 +60,11 @@ def _range_length(b: Builder, start: Node, limit: Node, delta: Node) -> Size:
         return maximum(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
     if start.dtype in FLOATS:
         span = b.sub(b.cast(limit, F64), b.cast(start, F64))
-        count = b.cast(b.apply(fn.CEIL, b.div(span, b.cast(delta, F64))), I64)
+        count = b.apply(fn.CEIL, b.div(span, b.cast(delta, F64)))
     else:
         span, stride = b.sub(b.cast(limit, I64), b.cast(start, I64)), b.cast(delta, I64)
         count = b.div(b.add(span, b.sub(stride, b.clamp(stride, -1, 1))), stride)
-    return b.read_sizes(b.maximum(count, 0), signed=False)[0]
+    return size_from(b, count)
 
 
 @operator("EyeLike")

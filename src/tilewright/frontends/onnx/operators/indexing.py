@@ -1,10 +1,13 @@
 """Gathers and scatters."""
 
+from collections.abc import Sequence
+
 from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.operators.shapes import natural_sizes
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
-from tilewright.ir.dtypes import I64
+from tilewright.ir.dtypes import F64, FLOATS, I64, U64
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
@@ -16,7 +19,20 @@ _COMBINERS = {
     "mul": Combiner.PRODUCT,
     "max": Combiner.MAXIMUM,
     "min": Combiner.MINIMUM,
+    "mean": Combiner.SUM,
 }
+
+
+def _scatter(b: Builder, node: OnnxNode, indices: Sequence[Node], shape: Shape) -> Node:
+    x, updates, reduction = node[0], b.conform(node[2], shape), node.choice("reduction", _COMBINERS)
+    if reduction != "mean":
+        return b.scatter(x, indices, updates, _COMBINERS[reduction])
+    wide = F64 if x.dtype in FLOATS else U64 if x.dtype == U64 else I64
+    total = b.scatter(b.cast(x, wide), indices, b.cast(updates, wide), Combiner.SUM)
+    count = b.scatter(b.full(x.shape, 1, wide), indices, b.full(shape, 1, wide), Combiner.SUM)
+    if wide == I64:  # The mean rounds down.
+        total = b.select(b.apply(fn.LT, total, 0), b.sub(total, b.sub(count, 1)), total)
+    return b.cast(b.div(total, count), x.dtype)
 
 
 @operator("Gather")
@@ -37,9 +53,7 @@ def gather_elements(b: Builder, node: OnnxNode) -> Node:
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(b: Builder, node: OnnxNode) -> Node:
-    indices, combiner = node[1], _COMBINERS[node.choice("reduction", _COMBINERS)]
-    updates = b.conform(node[2], indices.shape)
-    return b.scatter(node[0], b.indices_along(indices, node.axis(0)), updates, combiner)
+    return _scatter(b, node, b.indices_along(node[1], node.axis(0)), node[1].shape)
 
 
 def _tuple_indices(b: Builder, x: Node, tuples: Node, batch: int) -> tuple[Shape, list[Node]]:
@@ -62,8 +76,7 @@ def gather_nd(b: Builder, node: OnnxNode) -> Node:
 @operator("ScatterND")
 def scatter_nd(b: Builder, node: OnnxNode) -> Node:
     shape, indices = _tuple_indices(b, node[0], node[1], 0)
-    combiner = _COMBINERS[node.choice("reduction", _COMBINERS)]
-    return b.scatter(node[0], indices, b.conform(node[2], shape), combiner)
+    return _scatter(b, node, indices, shape)
 
 
 @operator("TensorScatter")
@@ -89,8 +102,7 @@ def reverse_sequence(b: Builder, node: OnnxNode) -> Node:
 @operator("OneHot")
 def one_hot(b: Builder, node: OnnxNode) -> Node:
     indices, values = b.cast(node[0], I64), b.conform(node[2], [2])
-    (depth,) = b.read_sizes(b.cast(node[1], I64))
-    b.require_at_most(0, depth, "the depth <1> is negative")
+    (depth,) = natural_sizes(b, b.read_sizes(b.cast(node[1], I64)))
     axis = normal_axis(node.integer("axis", -1), indices.rank + 1)
     wrapped = b.select(b.apply(fn.LT, indices, 0), b.add(indices, depth), indices)
     classes = b.iota((*indices.shape[:axis], depth, *indices.shape[axis:]), axis)

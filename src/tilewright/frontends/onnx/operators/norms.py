@@ -121,7 +121,7 @@ def batch_norm(b: Builder, node: OnnxNode) -> list[Node]:
 
 @operator("MeanVarianceNormalization")
 def mean_variance_norm(b: Builder, node: OnnxNode) -> Node:
-    axes = normal_axes(node.integers("axes", [0, 2, 3]), node[0].rank)
+    axes = normal_axes(node.integers("axes", [0, 2, 3]) or range(node[0].rank), node[0].rank)
 
     def normalise(x: Node) -> Node:
         mean, variance = _moments(b, x, axes)

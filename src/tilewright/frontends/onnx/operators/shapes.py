@@ -9,7 +9,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, I64
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import Expr, Size, known_le, maximum, product
+from tilewright.ir.sizes import Expr, Shape, Size, known_le, maximum, product, symbols_in
 
 
 @operator("Identity")
@@ -43,7 +43,7 @@ def reshape(b: Builder, node: OnnxNode) -> Node:
     copied = () if node.flag("allowzero") else x.shape
     sizes = [copied[i] if n == 0 and i < len(copied) else n for i, n in enumerate(sizes)]
     expect(sizes.count(-1) <= 1, f"the shape {sizes} leaves more than one size open")
-    if any(isinstance(n, Expr) and any(s.signed for s in n.symbols) for n in sizes):
+    if any(symbol.signed for symbol in symbols_in(sizes)):
         sizes = _resolved_during_run(b, x, sizes, copied)
     if -1 in sizes:
         others = product(n for n in sizes if n != -1)
@@ -55,20 +55,23 @@ def reshape(b: Builder, node: OnnxNode) -> Node:
 def _resolved_during_run(
     b: Builder, x: Node, sizes: Sequence[Size], copied: Sequence[Size]
 ) -> list[Size]:
-    """Binds afresh each size that is read from data, and so may be one of the codes 0 and -1."""
+    """Resolves the computed sizes that may turn out to be one of the codes 0 and -1."""
     coded = [i for i, n in enumerate(sizes) if isinstance(n, Expr) and not known_le(0, n)]
+    for i in coded:
+        b.require_at_most(-1, sizes[i], "a shape holds the negative size <1>")
+    resolved = [maximum(n, 0) if i in coded else n for i, n in enumerate(sizes)]
+    if x.type.count == product(resolved):
+        return resolved
     given = {i: b.sizes(sizes[i]) for i in coded}
     volume = b.sizes(product(n for i, n in enumerate(sizes) if i not in coded))
     for i in coded:
-        b.require_at_most(-1, sizes[i], "a shape holds the negative size <1>")
         if i < len(copied):
             given[i] = b.select(b.apply(fn.EQ, given[i], 0), copied[i], given[i])
         volume = b.mul(volume, given[i])
-    remaining = b.div(b.scalar(x.type.count, I64), b.apply(fn.NEG, volume))
-    resolved = list(sizes)
+    remaining = b.div(x.type.count, b.apply(fn.NEG, volume))
     for i in coded:
-        chosen = b.maximum(b.select(b.apply(fn.LT, given[i], 0), remaining, given[i]), 0)
-        resolved[i] = maximum(b.read_sizes(chosen, signed=False)[0], 0)
+        chosen = b.select(b.apply(fn.LT, given[i], 0), remaining, given[i])
+        resolved[i] = size_from(b, chosen)
     return resolved
 
 
@@ -109,6 +112,11 @@ def natural_sizes(b: Builder, sizes: Sequence[Size]) -> list[Size]:
     return [maximum(size, 0) for size in sizes]
 
 
+def size_from(b: Builder, scalar: Node) -> Size:
+    """A computed scalar as a size: truncated, and 0 if it is negative."""
+    return b.read_sizes(b.maximum(b.cast(scalar, I64), 0), signed=False)[0]
+
+
 @operator("Expand")
 def expand(b: Builder, node: OnnxNode) -> Node:
     x = node[0]
@@ -124,14 +132,22 @@ def tile(b: Builder, node: OnnxNode) -> Node:
     return b.reshape(spread, [product(pair) for pair in pairs])
 
 
+def repeat(b: Builder, x: Node, axis: int, times: Size) -> Node:
+    """Each element along `axis`, `times` in a row."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    spread = b.broadcast(b.unsqueeze(x, [axis + 1]), (*before, size, times, *after))
+    return b.reshape(spread, (*before, size * times, *after))
+
+
 @operator("DepthToSpace")
 def depth_to_space(b: Builder, node: OnnxNode) -> Node:
     block, (n, c, h, w) = node.integer("blocksize"), node[0].shape
     depth = c // (block * block)
-    if node.choice("mode", ["DCR", "CRD"]) == "DCR":
-        split, order = (n, block, block, depth, h, w), (0, 3, 4, 1, 5, 2)
-    else:
-        split, order = (n, depth, block, block, h, w), (0, 1, 4, 2, 5, 3)
+    layouts: dict[str, tuple[Shape, tuple[int, ...]]] = {
+        "DCR": ((n, block, block, depth, h, w), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((n, depth, block, block, h, w), (0, 1, 4, 2, 5, 3)),
+    }
+    split, order = layouts[node.choice("mode", layouts)]
     moved = b.transpose(b.reshape(node[0], split), order)
     return b.reshape(moved, (n, depth, h * block, w * block))
 

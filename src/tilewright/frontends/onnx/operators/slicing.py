@@ -8,7 +8,7 @@ from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import MAX_SIZE, Expr, Size, ceil_div, known_le, maximum, minimum
+from tilewright.ir.sizes import MAX_SIZE, Expr, Maximum, Size, ceil_div, known_le, maximum, minimum
 
 
 @operator("Concat")
@@ -47,27 +47,27 @@ def _position(index: Size, size: Size) -> Size:
     return near - size * maximum(minimum(near, 0), -1)
 
 
-def _slice_axis(b: Builder, x: Node, axis: int, start: Size, end: Size, step: int) -> Node:
-    expect(step != 0, "a step is 0")
+def _slice_axis(b: Builder, x: Node, axis: int, start: Size, end: Size, step: Size) -> Node:
     size = x.shape[axis]
-    start, end = _position(start, size), _position(end, size)
-    # The span is the least of all distances between limits, which cancels more than clamping does.
-    if step > 0:
-        first = maximum(start, 0)
-        span = minimum(end - start, end, size - start, size)
-    else:
-        start = maximum(start, 0)
-        first = minimum(start, size - 1)
-        span = minimum(start - end, start + 1, size - 1 - end, size)
-    step = max(min(step, MAX_SIZE), -MAX_SIZE)
-    return b.slice(x, axis, first, ceil_div(maximum(span, 0), abs(step)), step)
+    start, end = maximum(_position(start, size), 0), _position(end, size)
+    step = maximum(minimum(step, MAX_SIZE), -MAX_SIZE)
+    stride = maximum(step, -step)
+    b.require_at_most(1, stride, "a step is 0")
+    forward = maximum(minimum(step, 1), 0)
+    # A span is the least distance between its limits, which cancels more than clamping them does.
+    starts = start.parts if isinstance(start, Maximum) else [start]
+    ahead = minimum(*(limit - first for limit in (end, size) for first in starts))
+    behind = minimum(start - end, start + 1, size - 1 - end, size)
+    span = forward * maximum(ahead, 0) + (1 - forward) * maximum(behind, 0)
+    first = forward * start + (1 - forward) * minimum(start, size - 1)
+    return b.slice(x, axis, first, ceil_div(maximum(span, 0), maximum(stride, 1)), step)
 
 
 @operator("Slice")
 def slice_(b: Builder, node: OnnxNode) -> Node:
     x, starts, ends = node[0], node.sizes(1, "starts"), node.sizes(2, "ends")
     axes = node.known_ints(3, "axes") or range(len(starts))
-    steps = node.known_ints(4) or [1] * len(starts)
+    steps = node.sizes(4) if node.optional(4) else [1] * len(starts)
     expect(len(starts) == len(ends) == len(axes) == len(steps), "its lists differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         x = _slice_axis(b, x, normal_axis(axis, x.rank), start, end, step)
@@ -85,6 +85,14 @@ def pad_or_crop(
     return padded
 
 
+def reflected(b: Builder, position: Node, size: Size, repeat_edge: bool = False) -> Node:
+    """The element at `position`, on an axis that is mirrored at both ends over and over."""
+    period = 2 * size if repeat_edge else maximum(2 * size - 2, 1)
+    distance = b.maximum(position, b.sub(-int(repeat_edge), position))
+    phase = b.apply(fn.REM, distance, period)
+    return b.minimum(phase, b.sub(period - int(repeat_edge), phase))
+
+
 def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str) -> Node:
     """Pads one axis with its own elements, once negative amounts have cropped it."""
     (size,) = natural_sizes(b, [x.shape[axis] + minimum(before, 0) + minimum(after, 0)])
@@ -98,8 +106,7 @@ def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str
     elif mode == "wrap":
         position = b.apply(fn.REM, position, size)  # A negative index counts from the end.
     else:
-        phase = b.apply(fn.REM, b.apply(fn.ABS, position), maximum(2 * size - 2, 1))
-        position = b.minimum(phase, b.sub(2 * size - 2, phase))
+        position = reflected(b, position, size)
     return b.take(x, position, axis)
 
 

@@ -1,0 +1,184 @@
+"""Operators that read an image at computed coordinates."""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.operators.convolution import with_bias
+from tilewright.frontends.onnx.operators.interpolation import (
+    RADIUS,
+    filter_weight,
+    narrowed,
+    weighted,
+)
+from tilewright.frontends.onnx.operators.shapes import natural_sizes, size_from
+from tilewright.frontends.onnx.operators.slicing import reflected
+from tilewright.frontends.onnx.operators.sliding import slides
+from tilewright.frontends.onnx.registry import operator
+from tilewright.ir import functions as fn
+from tilewright.ir.builder import Builder
+from tilewright.ir.dtypes import I64, DType, extremes, working_type
+from tilewright.ir.functions import Combiner
+from tilewright.ir.graph import Node, expect
+from tilewright.ir.sizes import MAX_SIZE, Size, product
+
+
+class _Tap(NamedTuple):
+    """One of the positions along an axis that a sample blends."""
+
+    position: Node
+    weight: Node
+
+
+def _taps(b: Builder, mode: str, at: Node) -> list[_Tap]:
+    """The indices may lie outside the image."""
+
+    def index(position: Node) -> Node:
+        return b.clamp(b.cast(position, I64), -MAX_SIZE, MAX_SIZE)
+
+    if mode == "nearest":
+        return [_Tap(index(b.apply(fn.ROUND, at)), b.full(at.shape, 1, at.dtype))]
+    base = b.apply(fn.FLOOR, at)
+    return [
+        _Tap(b.add(index(base), i), filter_weight(b, mode, b.sub(b.sub(at, base), i)))
+        for i in range(1 - RADIUS[mode], 1 + RADIUS[mode])
+    ]
+
+
+def _clamped(b: Builder, tap: _Tap, size: Size) -> _Tap:
+    return _Tap(b.clamp(tap.position, 0, size - 1), tap.weight)
+
+
+def _zero_outside(b: Builder, tap: _Tap, size: Size) -> _Tap:
+    index = b.clamp(tap.position, 0, size - 1)
+    return _Tap(index, b.select(b.apply(fn.EQ, index, tap.position), tap.weight, 0))
+
+
+def _terms(b: Builder, x: Node, leading: Sequence[Node], axes: Sequence[list[_Tap]]) -> list[Node]:
+    """The weighted elements that add up to each sample. `leading` indexes the other axes."""
+    terms = []
+    for corner in itertools.product(*axes):
+        values = b.gather(x, [*leading, *(tap.position for tap in corner)])
+        terms.append(weighted(b, values, reduce(b.mul, (tap.weight for tap in corner))))
+    return terms
+
+
+def _positions(b: Builder, rank: int, axis: int, size: Size, dtype: DType = I64) -> Node:
+    """0, 1, … along `axis`, with the size 1 along all others."""
+    return b.cast(b.iota([size if i == axis else 1 for i in range(rank)], axis), dtype)
+
+
+@operator("GridSample")
+def grid_sample(b: Builder, node: OnnxNode) -> Node:
+    x, grid = node[0], b.cast(node[1], working_type(node[1].dtype))
+    expect(grid.rank == x.rank > 2, f"{x.type} cannot be sampled at {grid.type}")
+    grid = b.conform(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2))
+    modes = ["linear", "nearest", "cubic", "bilinear", "bicubic"]
+    mode, corners = node.choice("mode", modes).removeprefix("bi"), node.flag("align_corners")
+    padding = node.choice("padding_mode", ["zeros", "border", "reflection"])
+    axes = []
+    for i, size in enumerate(x.shape[2:]):
+        unit = b.add(b.unsqueeze(b.index(grid, -1, x.rank - 3 - i), [1]), 1)
+        doubled = b.mul(unit, size - 1) if corners else b.sub(b.mul(unit, size), 1)
+        taps = _taps(b, mode, b.mul(doubled, 0.5))
+        if padding == "reflection":
+            taps = [_Tap(reflected(b, tap.position, size, not corners), tap.weight) for tap in taps]
+        confine = _zero_outside if padding == "zeros" else _clamped
+        axes.append([confine(b, tap, size) for tap in taps])
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    leading = [b.iota(shape, 0), b.iota(shape, 1)]
+    if mode == "nearest" and x.dtype != grid.dtype:
+        inside = b.apply(fn.LT, 0, reduce(b.mul, (taps[0].weight for taps in axes)))
+        return b.select(inside, b.gather(x, [*leading, *(taps[0].position for taps in axes)]), 0)
+    return narrowed(b, reduce(b.add, _terms(b, x, leading, axes)), x.dtype)
+
+
+@operator("AffineGrid")
+def affine_grid(b: Builder, node: OnnxNode) -> Node:
+    batch, _, *space = natural_sizes(b, node.sizes(1))
+    rank, dtype = len(space), working_type(node[0].dtype)
+    theta = b.cast(b.conform(node[0], (batch, rank, rank + 1)), dtype)
+    shape = (batch, *space, rank)
+
+    def column(i: int) -> Node:
+        return b.broadcast(b.index(theta, 2, i), shape, [0, rank + 1])
+
+    grid = column(rank)
+    for i, size in enumerate(space):
+        doubled = b.mul(_positions(b, rank + 2, 1 + i, size, dtype), 2)
+        if node.flag("align_corners"):
+            unit = b.div(doubled, b.maximum(b.sizes(size - 1, dtype), 1))
+        else:
+            unit = b.div(b.add(doubled, 1), size)
+        grid = b.add(grid, b.mul(column(rank - 1 - i), b.sub(unit, 1)))
+    return b.cast(grid, node[0].dtype)
+
+
+@operator("RoiAlign")
+def roi_align(b: Builder, node: OnnxNode) -> Node:
+    """Works on `[region, channel, *bin, *sample]`, and masks the samples that a region lacks."""
+    x, dtype = node[0], working_type(node[0].dtype)
+    regions = node[1].shape[0]
+    mappings = ["half_pixel", "output_half_pixel"][:: 1 if node.opset >= 16 else -1]
+    centred = node.choice("coordinate_transformation_mode", mappings) == "half_pixel"
+    boxes = b.mul(b.cast(b.conform(node[1], (regions, 4)), dtype), node.real("spatial_scale", 1))
+    boxes = b.unsqueeze(b.sub(boxes, 0.5) if centred else boxes, range(2, 7))
+    ratio = node.integer("sampling_ratio", 0)
+    axes, used, counts = [], [], []
+    for i, name in enumerate(["output_height", "output_width"]):
+        bins, size = node.integer(name, 1), x.shape[2 + i]
+        start = b.index(boxes, 1, 1 - i)
+        span = b.sub(b.index(boxes, 1, 3 - i), start)
+        width = b.div(span if centred else b.maximum(span, 1), bins)
+        count = b.constant(ratio, dtype) if ratio > 0 else b.maximum(b.apply(fn.CEIL, width), 0)
+        most = b.reduce(Combiner.MAXIMUM, b.cast(count, I64), range(count.rank))
+        sample = _positions(b, 6, 4 + i, size_from(b, most), dtype)
+        at = b.add(start, b.mul(_positions(b, 6, 2 + i, bins, dtype), width))
+        at = b.add(at, b.div(b.mul(b.add(sample, 0.5), width), count))
+        near = b.apply(fn.EQ, at, b.clamp(at, -1, size))
+        taps = [_clamped(b, tap, size) for tap in _taps(b, "linear", b.clamp(at, 0, size - 1))]
+        axes.append([_Tap(tap.position, b.select(near, tap.weight, 0)) for tap in taps])
+        used.append(b.apply(fn.LT, sample, count))
+        counts.append(count)
+    images = b.unsqueeze(b.conform(node[2], [regions]), range(1, 6))
+    terms = _terms(b, x, [images, _positions(b, 6, 1, x.shape[1])], axes)
+    mask, count = b.apply(fn.AND, *used), b.mul(*counts)
+    if node.choice("mode", ["avg", "max"]) == "avg":
+        total = b.sum(b.select(mask, reduce(b.add, terms), 0), [4, 5], keep=True)
+        result = b.div(total, b.maximum(count, 1))
+    else:
+        samples = b.select(mask, reduce(b.maximum, terms), extremes(dtype)[0])
+        peak = b.reduce(Combiner.MAXIMUM, samples, [4, 5], keep=True)
+        result = b.select(b.apply(fn.LT, 0, count), peak, 0)
+    return b.cast(b.squeeze(result, [4, 5]), x.dtype)
+
+
+@operator("DeformConv")
+def deform_conv(b: Builder, node: OnnxNode) -> Node:
+    """Samples `[n, offset group, channel, tap, *counts]`, and multiplies that by the weights."""
+    x, w, dtype = node[0], node[1], working_type(node[0].dtype)
+    groups, parts = node.integer("group", 1), node.integer("offset_group", 1)
+    along = slides(node, x.shape[2:], w.shape[2:])
+    (n, channels), taps, counts = x.shape[:2], product(w.shape[2:]), [s.count() for s in along]
+    shape = (n, parts, channels // parts, taps, *counts)
+    offsets = b.conform(b.cast(node[2], dtype), (n, parts * taps * len(along), *counts))
+    offsets = b.reshape(offsets, (n, parts, 1, taps, len(along), *counts))
+    axes = []
+    for i, s in enumerate(along):
+        tap = b.div(_positions(b, len(shape), 3, taps), product(w.shape[3 + i :]))
+        regular = b.add(
+            b.mul(b.apply(fn.REM, tap, s.window), s.dilation),
+            b.sub(b.mul(_positions(b, len(shape), 4 + i, counts[i]), s.stride), s.before),
+        )
+        at = b.add(b.cast(regular, dtype), b.index(offsets, 4, i))
+        axes.append([_zero_outside(b, tap, s.size) for tap in _taps(b, "linear", at)])
+    image = b.reshape(x, (*shape[:3], *x.shape[2:]))
+    samples = reduce(b.add, _terms(b, image, [b.iota(shape, i) for i in range(3)], axes))
+    if mask := node.optional(4):
+        samples = b.mul(samples, b.reshape(b.cast(mask, dtype), (n, parts, 1, taps, *counts)))
+    columns = b.reshape(samples, (n, groups, w.shape[1] * taps, product(counts)))
+    y = b.matmul(b.reshape(w, (groups, w.shape[0] // groups, w.shape[1] * taps)), columns, dtype)
+    y = b.move_axis(b.reshape(y, (n, w.shape[0], *counts)), 1, -1)
+    return with_bias(b, y, node.optional(3), x.dtype)
