@@ -5,6 +5,7 @@ The interpreter, the minimal pipeline and most kernels see only that decompositi
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import ClassVar
 
 from tilewright.ir import functions as fn
@@ -146,6 +147,19 @@ class Rotary(Composite):
         return b.cast(b.add(b.mul(x, cos), b.mul(turned, sin)), operands[0].dtype)
 
 
+class Guard(IntEnum):
+    """Which of an attention's probabilities count as 0."""
+
+    NONE = 0
+    NAN = 1
+    """Those that are NaN."""
+    MASKED_ROW = 2
+    """Those of a row whose scores are all -inf. A score of NaN or +inf still gives NaN."""
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+
 @dataclass(frozen=True)
 class Attention(Composite):
     """`attention(q, k, v, *extras)` is `softmax(score(q @ kᵀ, *extras)) @ v`.
@@ -155,12 +169,12 @@ class Attention(Composite):
 
     `score` is a pointwise function of scalars that holds the scale, masks and soft cap just as
     the model wrote them. The product has the dtype of its first input. Each extra has the shape
-    of the scores, usually by broadcast. With `guarded`, a probability that is NaN counts as 0.
+    of the scores, usually by broadcast.
     """
 
     score: Graph
     dtype: DType
-    guarded: bool = False
+    guarded: Guard = Guard.NONE
 
     def infer(self, *operands: TensorType) -> TensorType:
         q, k, v, *extras = operands
@@ -187,8 +201,11 @@ class Attention(Composite):
         product = b.matmul(q, b.move_axis(k, -1, -2), self.score.inputs[0].dtype)
         scores = self.adjusted(b, product, *extras)
         weights = Softmax((q.rank - 1,)).formula(b, b.cast(scores, working_type(scores.dtype)))
-        if self.guarded:
+        if self.guarded == Guard.NAN:
             weights = b.select(b.apply(fn.IS_NAN, weights), 0, weights)
+        elif self.guarded == Guard.MASKED_ROW:
+            largest = b.reduce(Combiner.MAXIMUM, scores, [-1], keep=True)
+            weights = b.select(b.apply(fn.EQ, largest, -math.inf), 0, weights)
         return b.matmul(weights, v, self.dtype)
 
 

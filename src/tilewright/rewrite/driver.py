@@ -83,11 +83,11 @@ def _try(graph: Graph, rule: Rule, node: Node) -> list[Node] | None:
     changed = graph.replace(node, new)
     created = graph.sweep()
     if new in created:
-        new.sources = merge_sources([*(x.sources for x in _erased(graph, operands)), new.sources])
+        new.sources = merge_sources([*(x.sources for x in erased(graph, operands)), new.sources])
     return [*created, *changed]
 
 
-def _erased(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+def erased(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
     """Those of `nodes` and their producers that a rewrite has just absorbed, producers first."""
     found: dict[Node, None] = {}
     stack = list(nodes)

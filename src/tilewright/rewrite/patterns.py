@@ -71,6 +71,9 @@ class Pattern:
         subject = f"'{where.sources[-1]}'" if where.sources else str(where)
         return Match(None, f"{subject} should {condition}", progress)
 
+    def fits(self, node: Node) -> bool:
+        return any(self.ways(node, Attempt()))
+
     def __or__(self, other: Pattern) -> Pattern:
         def ways(node: Node, attempt: Attempt) -> Iterator[Attempt]:
             yield from self.ways(node, attempt)
@@ -149,6 +152,18 @@ def scalar(value: Scalar | None = None) -> Pattern:
 def optional(wrap: Callable[[Pattern], Pattern], inner: Pattern) -> Pattern:
     """`wrap(inner)`, or `inner` alone."""
     return wrap(inner) | inner
+
+
+def behind(kinds: tuple[type[Op], ...], inner: Pattern) -> Pattern:
+    """`inner`, under any number of ops of these kinds. The fewest are tried first."""
+
+    def ways(node: Node, attempt: Attempt) -> Iterator[Attempt]:
+        yield from inner.ways(node, attempt)
+        while isinstance(node.op, kinds):
+            node = node.operands[0]
+            yield from inner.ways(node, attempt)
+
+    return Pattern(ways)
 
 
 def applies(node: Node, function: Function) -> bool:

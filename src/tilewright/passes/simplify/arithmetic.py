@@ -96,6 +96,17 @@ def expand_power(b: Builder, node: Node) -> Node | None:
     return None
 
 
+_SQUARED_MAGNITUDE = apply(fn.MUL, apply(fn.ABS, X), apply(fn.ABS, X))
+
+
+@rules.on(ops.Elementwise)
+def square_without_abs(b: Builder, node: Node) -> Node | None:
+    """`abs(x) * abs(x)` → `x * x`"""
+    if applies(node.operands[0], fn.ABS) and (found := _SQUARED_MAGNITUDE.match(node)):
+        return b.mul(found["x"], found["x"])
+    return None
+
+
 def holds_exactly(wide: DType, narrow: DType) -> bool:
     """Whether every value of `narrow` is a value of `wide`."""
     if narrow == BOOL or wide == narrow:

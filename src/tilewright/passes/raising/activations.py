@@ -1,0 +1,125 @@
+"""GELU and SiLU are `x * gate(p(x))`, for a polynomial `p` and a gate that rises from 0 to 1.
+
+The gate is `(1 + erf) / 2` or the logistic function, which may be written with sigmoid, tanh or
+exp. So `x * sigmoid(2u)` and `x/2 * (1 + tanh(u))` have one form.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from tilewright.ir import functions as fn
+from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Composite, Gelu, Silu
+from tilewright.ir.dtypes import Array
+from tilewright.ir.graph import Node
+from tilewright.passes.raising.algebra import Product, Reader
+from tilewright.passes.raising.frames import Element, Frame
+from tilewright.passes.raising.search import NearMissError, raises, widest
+from tilewright.rewrite.patterns import applies, apply
+
+PRINTED = 2.5e-5
+"""The relative error of the constants as they are commonly printed: 1.4142, 0.7071 and 0.7979."""
+
+_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+class _Activation(NamedTuple):
+    op: Composite
+    gate: fn.Function
+    argument: tuple[float, ...]
+    """The polynomial's coefficients, from degree 0 up."""
+    precision: float
+
+
+_ACTIVATIONS = (
+    _Activation(Gelu(), fn.ERF, (0, math.sqrt(0.5)), PRINTED),
+    _Activation(Gelu(approximate=True), fn.SIGMOID, (0, _SLOPE, 0, _SLOPE * 0.044715), PRINTED),
+    _Activation(Silu(), fn.SIGMOID, (0, 1), 0),
+)
+
+
+def _gates(reader: Reader, product: Product, curve: Element) -> Iterator[tuple[Product, float]]:
+    """Each `rest` and `k` for which `product` is `rest * gate(k * u)`, where `curve` takes `u`."""
+    node = curve.node
+    if applies(node, fn.SIGMOID):
+        if product.powers.get(curve) == 1:
+            yield product.without(curve), 1
+        return
+    for factor, power in product.tensors.items():
+        terms = sorted(reader.terms(factor), key=lambda term: len(term.powers))
+        if [term.powers for term in terms] != [{}, {curve: 1}]:
+            continue
+        height, sign = terms[0].coefficient, terms[1].coefficient / terms[0].coefficient
+        rest = product.without(factor)
+        if not applies(node, fn.EXP):
+            if power == 1 and abs(sign) == 1:
+                yield rest * (2 * height), sign * (2 if applies(node, fn.TANH) else 1)
+        elif power == -1 and sign == 1:
+            rises = product.powers.get(curve) == 1
+            yield (rest.without(curve) if rises else rest) * (1 / height), 1 if rises else -1
+
+
+def _polynomial(reader: Reader, element: Element, x: Element, depth: int = 4) -> Array | None:
+    """The coefficients of `element` as a polynomial in `x`, if it is one."""
+    if element == x:
+        return np.array([0.0, 1.0])
+    total = np.zeros(1)
+    for term in reader.terms(element):
+        value = np.array([term.coefficient])
+        for factor, power in term.powers.items():
+            if not (depth and isinstance(factor, Element) and power in (1, 2, 3)):
+                return None
+            if (inner := _polynomial(reader, factor, x, depth - 1)) is None:
+                return None
+            value = polynomial.polymul(value, polynomial.polypow(inner, int(power)))
+        total = polynomial.polyadd(total, value)
+    return total
+
+
+def _activation(gate: fn.Function, argument: Array, tolerance: float) -> Composite:
+    alike = [a for a in _ACTIVATIONS if a.gate is gate and len(a.argument) == len(argument)]
+    for activation in alike:
+        precision = activation.precision + tolerance
+        if np.allclose(argument, activation.argument, rtol=precision, atol=0):
+            return activation.op
+    found = " + ".join(f"{c:.6g}*x^{degree}" for degree, c in enumerate(argument) if c)
+    name = f"a {alike[0].op.name}" if alike else "an activation"
+    raise NearMissError(f"not {name}: its constants differ, as the gate is {gate}({found})")
+
+
+@raises(apply(fn.ERF) | apply(fn.TANH) | apply(fn.SIGMOID) | apply(fn.EXP))
+def activation(b: Builder, root: Node, anchor: Node) -> Node | None:
+    """`0.5 * x * (1 + erf(x / sqrt(2)))` → `gelu(x)`, and `x * sigmoid(x)` → `silu(x)`"""
+    frame = Frame(root)
+    curve = frame.find(anchor)
+    if curve is None or root is anchor:
+        return None
+    plain = Reader(frame)
+    if not any(any(_gates(plain, product, curve)) for product, _ in plain.factorings()):
+        return None
+    (u,) = frame.operands(curve)
+    gate = fn.ERF if applies(anchor, fn.ERF) else fn.SIGMOID
+    misses = []
+    for x in frame.parts(u):
+        reader = Reader(frame, x)
+        for product, others in reader.factorings():
+            for rest, k in _gates(reader, product, curve):
+                if rest.powers.get(x) != 1 or (argument := _polynomial(reader, u, x)) is None:
+                    continue
+                try:
+                    op = _activation(gate, argument * k, reader.tolerance)
+                    if not math.isclose(rest.coefficient, 1, rel_tol=reader.tolerance):
+                        problem = f"its gate rises to {rest.coefficient:g}, not to 1"
+                        raise NearMissError(f"not a {op.name}: {problem}")
+                except NearMissError as miss:
+                    misses.append(miss)
+                    continue
+                raised = b.emit(op, frame.tensor(b, x, widest(root, anchor, x.node)))
+                return reader.assemble(b, raised, Product(1.0, rest.without(x).powers), others)
+    if misses:
+        raise misses[0]
+    return None

@@ -1,0 +1,104 @@
+"""Attention is a product, pointwise ops, a softmax along the keys, and a second product.
+
+Everything is read in the frame of the probabilities as the second product takes them, so any
+reshapes and transposes between the steps have no effect on the match.
+"""
+
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Attention, Softmax
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import coordinate, regroup
+from tilewright.ir.sizes import product, symbols_in
+from tilewright.passes.raising.frames import REACH, Element, Frame, arranged
+from tilewright.passes.raising.guards import guarded_softmax
+from tilewright.passes.raising.scores import Score
+from tilewright.passes.raising.search import NearMissError, raises
+from tilewright.rewrite.patterns import op
+
+
+def _swapped(b: Builder, x: Node) -> Node:
+    return b.move_axis(x, -1, -2)
+
+
+def _along_keys(frame: Frame, weights: Element) -> bool:
+    """Whether the softmax runs over the last axis of the frame, and over nothing else."""
+    node, at = weights
+    assert isinstance(node.op, Softmax)
+    key, keys = frame.coordinates[-1], frame.root.shape[-1]
+    sizes = tuple(node.shape[axis] for axis in node.op.axes)
+    others = [entry for axis, entry in enumerate(at) if axis not in node.op.axes]
+    if product(sizes) != keys or key in symbols_in(others):
+        return False
+    return tuple(at[axis] for axis in node.op.axes) == regroup((key,), (keys,), sizes)
+
+
+def _dependents(graph: Graph, first: Node, last: Node) -> set[Node] | None:
+    """`first` and the nodes that lead from it to `last`, unless something else needs them."""
+    found, pending = {first}, [first]
+    while pending:
+        node = pending.pop()
+        if node in graph.outputs or len(found) > REACH:
+            return None
+        users = [x for x in node.users if x is not last and x not in found and x not in graph.fresh]
+        found.update(users)
+        pending += users
+    return found
+
+
+def _queries_and_keys(b: Builder, score: Score) -> tuple[Node, Node] | None:
+    """The operands of the first product, with the batch axes of the frame."""
+    node, (*batch, row, column) = score.product
+    *axes, query, key = score.frame.coordinates
+    *sizes, queries, keys = score.frame.root.shape
+    left, right = map(score.absorb_factors, node.operands)
+    depth = left.shape[-1]
+    inner = coordinate("@depth", depth)
+    sides = [
+        Element(left, (*batch, row, inner)),
+        Element(_swapped(b, right), (*batch, column, inner)),
+    ]
+    for q_side, k_side in (sides, sides[::-1]):
+        q = arranged(b, q_side, (*axes, query, inner), (*sizes, queries, depth))
+        k = arranged(b, k_side, (*axes, key, inner), (*sizes, keys, depth))
+        if q and k:
+            return q, k
+    return None
+
+
+def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Node | None:
+    """`weights @ v` as an attention."""
+    frame = Frame(weights, keep_casts=True)
+    softmax = frame.find(anchor)
+    if softmax is None:
+        return None
+    scores = Frame(frame.viewed_like(b, softmax, anchor.operands[0]), keep_casts=True)
+    products = [x for x in scores.parts(scores.top) if isinstance(x.node.op, ops.MatMul)]
+    if not products:
+        return None
+    if not _along_keys(frame, softmax):
+        raise NearMissError("not an attention: the softmax does not run along the keys")
+    guarded = guarded_softmax(frame, weights.rank - 1)
+    if guarded is None or guarded[0] != softmax:
+        raise NearMissError("not an attention: the probabilities change before they weigh V")
+    problem = "the scores or the probabilities have another user"
+    for first in products:
+        dependent = _dependents(b.graph, first.node, root)
+        if dependent is None or dependent.issuperset(root.operands):
+            continue
+        score = Score(b, scores, first)
+        if operands := _queries_and_keys(b, score):
+            attention = Attention(score.finish(dependent), root.dtype, guarded[1])
+            return b.emit(attention, *operands, v, *score.extras)
+        problem = "the scores are not one product of queries and keys for each batch item"
+    raise NearMissError(f"not an attention: {problem}")
+
+
+@raises(op(Softmax), root=ops.MatMul)
+def attention(b: Builder, root: Node, anchor: Node) -> Node | None:
+    """`softmax(f(q @ kᵀ)) @ v` → `attention(q, k, v)`, also with the second product transposed"""
+    left, right = root.operands
+    if new := _attend(b, root, anchor, left, right):
+        return new
+    new = _attend(b, root, anchor, _swapped(b, right), _swapped(b, left))
+    return new and _swapped(b, new)
