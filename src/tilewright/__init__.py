@@ -1,5 +1,26 @@
 """Tilewright compiles neural networks to native CPU code."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from tilewright.errors import Error, InputError, UnsupportedError
 
-__all__ = ["Error", "InputError", "UnsupportedError"]
+if TYPE_CHECKING:
+    from tilewright.compiler import compile
+    from tilewright.runtime.executable import TensorSpec
+    from tilewright.runtime.model import Model
+
+__all__ = ["Error", "InputError", "Model", "TensorSpec", "UnsupportedError", "compile"]
+
+# Imported on first use, so that a process that only loads models never imports the compiler.
+_HOMES = {
+    "compile": "compiler",
+    "Model": "runtime.model",
+    "TensorSpec": "runtime.executable",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

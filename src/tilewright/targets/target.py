@@ -6,6 +6,7 @@ from enum import Enum
 from typing import TypeAlias
 
 from tilewright.ir.dtypes import DType
+from tilewright.ir.sizes import Size
 from tilewright.runtime.cpu import TRIPLES
 
 
@@ -57,3 +58,15 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
+
+    def panel_width(self, dtype: DType, columns: Size) -> int:
+        """The widest panel of B that the registers allow, unless a narrower one wastes less."""
+        lanes, most = self.lanes(dtype), self.product_tile[1]
+        if not isinstance(columns, int):
+            return 2 * lanes
+
+        def cost(registers: int) -> float:
+            # Each step of K loads a column of A whatever the width.
+            return (registers + 0.3) * -(-columns // (registers * lanes))
+
+        return lanes * min(range(most, 0, -1), key=cost)

@@ -1,0 +1,63 @@
+"""From kernels to object code: the entry function, LLVM IR and the machine."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.codegen.entry import ENTRY, emit_entry
+from tilewright.codegen.llvm import write_llvm
+from tilewright.codegen.machine import emit_assembly, emit_object
+from tilewright.ir.graph import TensorType
+from tilewright.ir.program import Program
+from tilewright.runtime.executable import Executable, TensorSpec
+from tilewright.targets import Target
+from tilewright.vector.ir import Module
+from tilewright.vector.legalize import legalize
+from tilewright.vector.registers import Registers
+from tilewright.vector.verifier import verify
+
+
+@dataclass
+class Compiled:
+    """The code for a tokenized program. Each later stage is made when it is first asked for."""
+
+    program: Program
+    target: Target
+
+    def __post_init__(self) -> None:
+        self.module: Module = {}
+        services = emit_entry(self.module, self.program, self.target)
+        self.weights = services.weights
+        self.launched = services.launcher.launched
+
+    @cached_property
+    def llvm(self) -> str:
+        legal = legalize(self.module, Registers(self.target))
+        for function in legal.values():
+            verify(function)
+        return write_llvm(legal)
+
+    @cached_property
+    def assembly(self) -> str:
+        return emit_assembly([self.llvm], self.target)
+
+    @cached_property
+    def executable(self) -> Executable:
+        program = self.program
+        outputs = zip(program.output_names, program.graph.outputs, strict=True)
+        return Executable(
+            code=emit_object([self.llvm], self.target),
+            entry=ENTRY,
+            weights=self.weights.build(),
+            inputs=tuple(_spec(name, type) for name, type in program.inputs.items()),
+            outputs=tuple(_spec(name, node.type) for name, node in outputs),
+            metadata=program.metadata,
+            triple=self.target.triple,
+            features=self.target.features,
+        )
+
+
+def _spec(name: str, type: TensorType) -> TensorSpec:
+    shape = tuple(
+        size if isinstance(size, int) else getattr(size, "name", str(size)) for size in type.shape
+    )
+    return TensorSpec(name, type.dtype, shape)

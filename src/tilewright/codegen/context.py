@@ -1,0 +1,79 @@
+"""Generated code's side of `runtime.abi`: the services that it calls, and how it fails."""
+
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import F64, I64
+from tilewright.ir.sizes import Size, terms
+from tilewright.runtime import abi
+from tilewright.runtime.abi import Status
+from tilewright.vector import ir
+from tilewright.vector.ir import INDEX, POINTER, STATUS, Operand, Type, Value
+from tilewright.vector.symbolic import SizeBuilder
+
+MOST_BYTES = 1 << 46
+"""More than any machine has, and little enough that sums of such sizes cannot overflow."""
+
+
+class RunContext:
+    def __init__(self, b: SizeBuilder, address: Value) -> None:
+        self.b, self.address = b, address
+        self.stop_if(self._field("version", INDEX) < abi.VERSION, Status.WRONG_VERSION)
+        self.threads = self._field("threads", INDEX)
+
+    def _place(self, name: str) -> Value:
+        return self.b.offset(self.address, getattr(abi.Context, name).offset)
+
+    def _field(self, name: str, type: Type) -> Value:
+        return self.b.load(type, self._place(name))
+
+    def stop_if(self, condition: Value, status: Status) -> None:
+        self.b.return_if(condition, self.b.constant(status, STATUS))
+
+    def explain(self, problem: str, details: Sequence[Value] = ()) -> None:
+        """Says why the run fails, if it does next. `<0>` and `<1>` stand for the details."""
+        text = problem.replace("%", "%%").replace("\0", "")
+        for i, detail in enumerate(details):
+            if f"<{i}>" in text:
+                text = text.replace(f"<{i}>", f"%{i + 1}$ld")
+                self.b.store(
+                    self.b.convert(detail, I64), self.b.offset(self._place("details"), i, I64)
+                )
+            elif i == 0:
+                # A format may not skip an argument.
+                return self.explain(problem.replace("<1>", "<0>"), details[1:])
+        self.b.store(self.b.emit(ir.Text(text), [], POINTER), self._place("message"))
+        return None
+
+    def refuse_if(self, condition: Value, problem: str, details: Sequence[Value] = ()) -> None:
+        with self.b.when(condition):
+            self.explain(problem, details)
+        self.stop_if(condition, Status.BAD_INPUT)
+
+    def checked_bytes(self, nbytes: Size) -> Value:
+        """A buffer's size, once floats have shown that computing it does not overflow."""
+        b = self.b
+        total = b.constant(0, Type(F64))
+        for atoms, factor in terms(nbytes).items():
+            term = b.constant(float(factor), Type(F64))
+            for atom in atoms:
+                term = term * b.convert(b.size(atom), F64)
+            total = total + term
+        self.stop_if((total < 0) | (total > MOST_BYTES), Status.OUT_OF_MEMORY)
+        return b.size(nbytes if not isinstance(nbytes, int) else min(nbytes, MOST_BYTES))
+
+    def allocate(self, nbytes: Value) -> Value:
+        (block,) = self.b.call(self._field("allocate", POINTER), [self.address, nbytes], POINTER)
+        self.stop_if(self.b.compare("eq", block, self.null), Status.OUT_OF_MEMORY)
+        return block
+
+    @property
+    def null(self) -> Value:
+        return Value(POINTER, self.b.function.body, 0)
+
+    def release(self, block: Value) -> None:
+        self.b.call(self._field("release", POINTER), [self.address, block])
+
+    def parallel_for(self, task: Value, arguments: Value, count: Operand, threads: Operand) -> None:
+        operands = [self.address, task, arguments, count, threads]
+        (status,) = self.b.call(self._field("parallel_for", POINTER), operands, STATUS)
+        self.b.return_if(self.b.compare("ne", status, Status.OK), status)

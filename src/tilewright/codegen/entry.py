@@ -1,0 +1,83 @@
+"""The entry function of `runtime.abi`: checks the call, runs the graph, fills in the outputs."""
+
+import ctypes
+
+from tilewright.codegen.context import RunContext
+from tilewright.codegen.frame import Frame, Services
+from tilewright.codegen.launcher import Launcher
+from tilewright.codegen.weights import Weights
+from tilewright.errors import UnsupportedError
+from tilewright.ir.dtypes import I32, I64
+from tilewright.ir.graph import TensorType
+from tilewright.ir.program import Program
+from tilewright.ir.sizes import MAX_SIZE, Symbol
+from tilewright.kernels.task import THREADS
+from tilewright.runtime.abi import DTYPE_CODES, MAX_RANK, Status, Tensor
+from tilewright.targets import Target
+from tilewright.vector.ir import INDEX, POINTER, STATUS, Module, Type, Value
+from tilewright.vector.symbolic import SizeBuilder
+
+ENTRY = "tilewright_entry"
+
+
+def emit_entry(module: Module, program: Program, target: Target) -> Services:
+    """Adds the entry and every kernel of a tokenized program to `module`."""
+    b = SizeBuilder(module, ENTRY, [POINTER] * 4)
+    b.function.exported = b.function.cold = True
+    context_address, weights_address, inputs, outputs = b.arguments
+    context = RunContext(b, context_address)
+    b.sizes[THREADS] = context.threads
+    services = Services(context, Launcher(context, target), Weights(), weights_address)
+    bound_by: dict[Symbol, str] = {}
+    data = [
+        _accept(context, b.offset(inputs, i * ctypes.sizeof(Tensor)), name, declared, bound_by)
+        for i, (name, declared) in enumerate(program.inputs.items())
+    ]
+    blocks = Frame(services, program.graph).run(data)
+    results = zip(program.output_names, program.graph.outputs, blocks, strict=True)
+    for i, (name, node, block) in enumerate(results):
+        if node.rank > MAX_RANK:
+            raise UnsupportedError(
+                f"output '{name}' has rank {node.rank}, and the limit is {MAX_RANK}"
+            )
+        _describe(b, b.offset(outputs, i * ctypes.sizeof(Tensor)), node.type, block)
+    b.finish(b.constant(Status.OK, STATUS))
+    return services
+
+
+def _accept(
+    context: RunContext, tensor: Value, name: str, declared: TensorType, bound_by: dict[Symbol, str]
+) -> Value:
+    """Checks one input, binds the sizes that are new, and gives the address of its data."""
+    b, subject = context.b, f"input '{name}'"
+    dtype, rank = (
+        b.load(Type(I32), b.offset(tensor, x.offset)) for x in (Tensor.dtype, Tensor.rank)
+    )
+    wrong_dtype = b.compare("ne", dtype, DTYPE_CODES[declared.dtype])
+    context.refuse_if(wrong_dtype, f"{subject} must be {declared.dtype.name}")
+    wrong_rank = b.compare("ne", rank, declared.rank)
+    context.refuse_if(wrong_rank, f"{subject} has rank <0>, but must be {declared}", [rank])
+    for axis, size in enumerate(declared.shape):
+        given = b.load(INDEX, b.offset(b.offset(tensor, Tensor.sizes.offset), axis, I64))
+        problem = f"{subject} has size <0> on axis {axis}"
+        if isinstance(size, Symbol) and size not in bound_by:
+            b.sizes[size], bound_by[size] = given, name
+            wrong, problem = (given < 0) | (given > MAX_SIZE), f"{problem}; the limit is {MAX_SIZE}"
+        else:
+            wrong = b.compare("ne", given, b.size(size))
+            reason = (
+                f"{size} is <1> in '{bound_by[size]}'"
+                if isinstance(size, Symbol)
+                else f"must be {declared}"
+            )
+            problem = f"{problem}, but {reason}"
+        context.refuse_if(wrong, problem, [given, b.size(size)])
+    return b.load(POINTER, b.offset(tensor, Tensor.data.offset))
+
+
+def _describe(b: SizeBuilder, tensor: Value, type: TensorType, data: Value) -> None:
+    b.store(data, b.offset(tensor, Tensor.data.offset))
+    b.store(b.constant(DTYPE_CODES[type.dtype], Type(I32)), b.offset(tensor, Tensor.dtype.offset))
+    b.store(b.constant(type.rank, Type(I32)), b.offset(tensor, Tensor.rank.offset))
+    for axis, size in enumerate(type.shape):
+        b.store(b.size(size), b.offset(b.offset(tensor, Tensor.sizes.offset), axis, I64))

@@ -1,0 +1,99 @@
+"""Which elements of its operands an element of a node needs.
+
+Fusion decides by these indices, and kernels lay out their loops by them.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+
+from tilewright.ir import ops
+from tilewright.ir.composites import Normalizer
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import Index, coordinate, regroup
+from tilewright.ir.sizes import Size, Symbol, symbols_in
+
+_SWEPT = "swept"
+
+
+def swept_index(kept: Iterable[Size], operand: Node, axes: Sequence[int]) -> Index:
+    """An index that runs over all of `axes`, and is `kept` along the others."""
+    others = iter(kept)
+    return tuple(
+        coordinate(f"{_SWEPT}{axis}", size) if axis in axes else next(others)
+        for axis, size in enumerate(operand.shape)
+    )
+
+
+def is_swept(index: Index) -> bool:
+    """Whether the element is needed within a reduction's loop."""
+    return any(symbol.name.startswith(_SWEPT) for symbol in symbols_in(index))
+
+
+def variables(index: Index) -> frozenset[Symbol]:
+    return frozenset(symbol for symbol in symbols_in(index) if symbol.limit is not None)
+
+
+def kept_part(index: Index, axes: Sequence[int]) -> Index:
+    return tuple(position for axis, position in enumerate(index) if axis not in axes)
+
+
+def part_indices(node: Node, index: Index) -> list[Index]:
+    """For a concat, `index` relative to each operand. Only one of them is within its operand."""
+    assert isinstance(node.op, ops.Concat)
+    axis = node.op.axis
+    starts = accumulate((x.shape[axis] for x in node.operands[:-1]), initial=0)
+    return [(*index[:axis], index[axis] - start, *index[axis + 1 :]) for start in starts]
+
+
+def operand_indices(node: Node, index: Index) -> list[tuple[Node, Index | None]]:
+    """None stands for elements that no index expression describes."""
+    operands = node.operands
+    match node.op:
+        case ops.Pointwise():
+            return [(x, index) for x in operands]
+        case ops.View():
+            return [(operands[0], node.op.source_index(index, operands[0].shape))]
+        case ops.Reduce(axes=axes):
+            return [(operands[0], swept_index(index, operands[0], axes))]
+        case Normalizer(axes=axes):
+            return [
+                (operands[0], index),
+                (operands[0], swept_index(kept_part(index, axes), node, axes)),
+            ]
+        case ops.Concat():
+            return list(zip(operands, part_indices(node, index), strict=True))
+        case ops.Pad(before):
+            inner = tuple(position - start for position, start in zip(index, before, strict=True))
+            return [(operands[0], inner), (operands[1], ())]
+        case ops.Gather():
+            return [(operands[0], None), *((x, index) for x in operands[1:])]
+    return [(x, None) for x in operands]
+
+
+def accesses(graph: Graph, index: Index) -> list[tuple[Node, Index]]:
+    """Every element that the outputs at `index` need, producers first."""
+    needed: dict[Node, dict[Index, None]] = {output: {index: None} for output in graph.outputs}
+    nodes = graph.nodes()
+    for node in reversed(nodes):
+        for own in needed.get(node, ()):
+            for operand, inner in operand_indices(node, own):
+                if inner is not None:
+                    needed.setdefault(operand, {})[inner] = None
+    return [(node, own) for node in nodes for own in needed.get(node, ())]
+
+
+def only_reshapes(node: Node) -> bool:
+    """Whether `node` is a view of the same elements in the same order."""
+    if isinstance(node.op, ops.Broadcast):
+        return [n for n in node.shape if n != 1] == [n for n in node.operands[0].shape if n != 1]
+    return isinstance(node.op, ops.Reshape)
+
+
+def follow(node: Node, places: Mapping[Node, Index]) -> Index | None:
+    """Where the elements at `places` in its operands end up in `node`, if in one place."""
+    indices = [places[x] for x in node.operands if x in places]
+    if isinstance(node.op, ops.Transpose):
+        return tuple(indices[0][axis] for axis in node.op.permutation)
+    if only_reshapes(node):
+        return regroup(indices[0], node.operands[0].shape, node.shape)
+    return indices[0] if isinstance(node.op, ops.Pointwise) and len(set(indices)) == 1 else None

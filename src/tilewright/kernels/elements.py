@@ -1,0 +1,259 @@
+"""Computes any element of a kernel's body from the kernel's inputs.
+
+This is all that fusion needs: views change the index, arithmetic recurses into its operands, and
+inputs load. Within `across`, an index holds a lane variable, and what depends on it is a vector.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from tilewright.ir import ops
+from tilewright.ir.access import operand_indices
+from tilewright.ir.dtypes import F32, DType, working_type
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import Index, flatten, split_linear
+from tilewright.ir.sizes import Size, bounds, known_le
+from tilewright.kernels import formats, pointwise
+from tilewright.runtime.abi import Status
+from tilewright.targets import Target
+from tilewright.vector.builder import Values
+from tilewright.vector.ir import STATUS, Type, Value
+from tilewright.vector.symbolic import SizeBuilder
+
+Advance = Callable[[Size, Values], Values]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vector that is being computed. At least one lane is active."""
+
+    variable: Size
+    width: int
+    mask: Value | None
+
+
+def through_views(node: Node, index: Index) -> tuple[Node, Index]:
+    while isinstance(node.op, ops.View):
+        index = node.op.source_index(index, node.operands[0].shape)
+        node = node.operands[0]
+    return node, index
+
+
+class Elements:
+    def __init__(self, b: SizeBuilder, target: Target, inputs: dict[Node, Value]) -> None:
+        self.b, self.inputs = b, inputs
+        self.width = target.lanes(F32)
+        self.lanes: Lanes | None = None
+        self.given: dict[Node, Value] = {}
+        """Nodes whose element the kernel has at hand, such as a matmul's in its epilogue."""
+        self._known: dict[tuple[Node, Index], Value] = {}
+
+    # Vector loops
+
+    def width_for(self, count: Size) -> int:
+        """No more lanes than `count` elements can fill."""
+        return 1 << (int(max(1, min(bounds(count)[1], self.width))) - 1).bit_length()
+
+    @contextmanager
+    def _using(self, lanes: Lanes | None) -> Iterator[None]:
+        outer, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outer
+
+    def fold_across(
+        self, count: Size, width: int, initial: Values, advance: Advance, whole: bool = False
+    ) -> Values:
+        """A loop over `count` elements, `width` at a time, with a masked last trip.
+
+        `whole` promises that `count` is a multiple of `width`.
+        """
+        b = self.b
+        if width == 1:
+            return b.fold_each(count, initial, advance)
+
+        def trip(start: Size, active: Size, carried: Values) -> Values:
+            mask = None if active == width else b.step(width) < b.size(active)
+            lane = b.name(b.step(width), active if isinstance(active, int) else width)
+            with self._using(Lanes(lane, width, mask)):
+                following = advance(start + lane, carried)
+            return list(map(partial(b.select, mask), following, carried)) if mask else following
+
+        full, rest = b.let(count // width), count % width
+        carried = b.fold_each(full, initial, lambda i, carried: trip(i * width, width, carried))
+        if whole or rest == 0:
+            return carried
+        last = partial(trip, full * width, rest, carried)
+        return (
+            last() if isinstance(rest, int) else b.branch(b.size(rest) > 0, last, lambda: carried)
+        )
+
+    def across(self, count: Size, visit: Callable[[Size], None], total: Size | None = None) -> None:
+        """Visits `count` elements. They may be one aligned block of a row of `total` elements."""
+
+        def advance(position: Size, _: Values) -> Values:
+            visit(position)
+            return ()
+
+        width = 1 if self.lanes else self.width_for(count)
+        self.fold_across(count, width, (), advance, total is not None and total % self.width == 0)
+
+    # Memory
+
+    def _place(
+        self, address: Value, offset: Size, dtype: DType
+    ) -> tuple[Value, Type, Value | None]:
+        """The address, or addresses, with the type and the mask of an access."""
+        b, lanes, stored = self.b, self.lanes, formats.storage_type(dtype)
+        if lanes is None:
+            return b.at(address, offset, dtype), Type(stored), None
+        base, stride = split_linear(offset, lanes.variable) or (offset, 0)
+        if stride not in (0, 1) or b.varies(base):
+            base = offset
+        elif stride == 0:
+            return b.at(address, base, dtype), Type(stored), None
+        return b.at(address, base, dtype), Type(stored, (lanes.width,)), lanes.mask
+
+    def load(self, address: Value, offset: Size, dtype: DType) -> Value:
+        place, type, mask = self._place(address, offset, dtype)
+        return formats.decode(self.b, self.b.load(type, place, mask), dtype)
+
+    def store(self, value: Value, address: Value, offset: Size, dtype: DType) -> None:
+        place, type, mask = self._place(address, offset, dtype)
+        if value.type.shape and not type.shape:
+            value = self.b.extract(value, 0)  # The simplifier has shown that one lane is active.
+        self.b.store(self.b.splat(formats.encode(self.b, value, dtype), type), place, mask)
+
+    # Elements
+
+    def value(self, node: Node, index: Index) -> Value:
+        if node in self.given:
+            return self.given[node]
+        known = self._known.get((node, index))
+        if known is None or not known.block.open:
+            known = self._known[node, index] = self._compute(node, index)
+        return known
+
+    def _compute(self, node: Node, index: Index) -> Value:
+        b = self.b
+        match node.op:
+            case ops.Input():
+                return self.load(self.inputs[node], flatten(index, node.shape), node.dtype)
+            case ops.Constant():
+                return pointwise.constant(b, node)
+            case ops.Iota():
+                return b.size(index[0])
+            case ops.Sizes(values):
+                return self._pick(values, flatten(index, node.shape))
+            case ops.View():
+                return self.value(*through_views(node, index))
+            case ops.Concat() | ops.Pad():
+                return self._piece(node, index)
+            case ops.Gather():
+                data, *indices = node.operands
+                return self.value(data, self.checked_index(data, indices, index))
+            case ops.Reduce():
+                return self._reduce(node, index)
+        return pointwise.compute(b, node, [self.value(x, index) for x in node.operands])
+
+    def _pick(self, values: Sequence[Size], position: Size) -> Value:
+        b = self.b
+        if isinstance(position, int):
+            return b.size(values[position])
+        result = b.size(values[0])
+        for i, value in enumerate(values[1:], 1):
+            result = b.select(b.compare("eq", b.size(position), i), b.size(value), result)
+        return result
+
+    def _piece(self, node: Node, index: Index) -> Value:
+        """Reads whichever operand of a concat or a pad holds the element."""
+        parts = operand_indices(node, index)
+        result = self.b.constant(0, Type(working_type(node.dtype)))
+        if isinstance(node.op, ops.Pad):
+            result = self.value(parts.pop()[0], ())
+        for part, inner in parts:
+            assert inner is not None
+            margins = []
+            for position, outer, size, total in zip(
+                inner, index, part.shape, node.shape, strict=True
+            ):
+                margins += [position] if position != outer else []
+                margins += [size - 1 - position] if outer - position + size != total else []
+            result = self._where(margins, partial(self.value, part, inner), result)
+        return result
+
+    def _where(self, margins: list[Size], inside: Callable[[], Value], outside: Value) -> Value:
+        """`inside()` where no margin is negative. It reads nothing elsewhere."""
+        b, lanes = self.b, self.lanes
+        if any(known_le(margin, -1) for margin in margins):
+            return outside
+        # A border that falls between two vectors needs no mask.
+        coarse = [margin // lanes.width if lanes else margin for margin in margins]
+        margins = [m if b.varies(c) else c for m, c in zip(margins, coarse, strict=True)]
+        tests = [b.size(margin) >= 0 for margin in margins if not known_le(0, margin)]
+        if not tests:
+            return inside()
+        valid = reduce(Value.__and__, tests)
+        if lanes is None or not valid.type.shape:
+            return b.branch(valid, lambda: [inside()], lambda: [outside])[0]
+        mask = valid & lanes.mask if lanes.mask else valid
+        with self._using(replace(lanes, mask=mask)):
+            (result,) = b.branch(
+                b.any(mask), lambda: [b.select(valid, inside(), outside)], lambda: [outside]
+            )
+        return result
+
+    def checked_index(self, data: Node, indices: Sequence[Node], index: Index) -> Index:
+        """The element of `data` that `indices` choose. The task fails if there is none."""
+        b, chosen = self.b, []
+        for source, size in zip(indices, data.shape, strict=True):
+            root, inner = through_views(source, index)
+            if isinstance(root.op, ops.Iota):
+                if not known_le(root.op.size, size):
+                    self._fail_if(b.size(inner[0]) >= b.size(size))
+                chosen.append(inner[0])
+                continue
+            position = self.value(source, index)
+            position = b.select(position < 0, position + b.size(size), position)
+            self._fail_if((position < 0) | (position >= b.size(size)))
+            chosen.append(0 if size == 1 else b.name(position, size))
+        return tuple(chosen)
+
+    def _fail_if(self, bad: Value) -> None:
+        if bad.type.shape and self.lanes and self.lanes.mask:
+            bad = bad & self.lanes.mask
+        self.b.return_if(self.b.any(bad), self.b.constant(Status.BAD_INPUT, STATUS))
+
+    def _reduce(self, node: Node, index: Index) -> Value:
+        """Within a vector, each lane reduces on its own. Otherwise the last axis is vectorised."""
+        assert isinstance(node.op, ops.Reduce)
+        b, (x,), axes, combiner = self.b, node.operands, node.op.axes, node.op.combiner
+        combine = partial(pointwise.apply, b, combiner.value)
+        last = max((axis for axis in axes if x.shape[axis] != 1), default=axes[-1])
+        width = 1 if self.lanes else self._accumulator_width(x.shape[last])
+        lanes = self.lanes.width if self.lanes else width
+        type = Type(working_type(x.dtype), (lanes,) if lanes > 1 else ())
+        start = [b.constant(combiner.identity(type.dtype), type)]
+
+        def total(partial_index: Index, rest: Index) -> Value:
+            axis = len(partial_index)
+            if axis == x.rank:
+                return self.value(x, partial_index)
+            if axis not in axes:
+                return total((*partial_index, rest[0]), rest[1:])
+
+            def advance(position: Size, carried: Values) -> Values:
+                return [combine(carried[0], total((*partial_index, position), rest))]
+
+            return self.fold_across(x.shape[axis], width if axis == last else 1, start, advance)[0]
+
+        result = total((), index)
+        return result if self.lanes else b.combine_lanes(result, combine)
+
+    def _accumulator_width(self, count: Size) -> int:
+        """Several registers hide the latency of combining, where that leaves no ragged end."""
+        wide = (self.width * n for n in (4, 2) if count % (self.width * n) == 0)
+        return next(wide, self.width_for(count))

@@ -1,0 +1,122 @@
+"""The kernel for elementwise work and reductions: a loop nest over the outputs' shape.
+
+The axes that the reductions keep come first, and are what tasks split. Each reduction runs once
+for such a row, and the remaining axes then loop over its result.
+"""
+
+from collections.abc import Sequence
+
+from tilewright.ir import ops
+from tilewright.ir.access import accesses, is_swept, variables
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
+from tilewright.ir.sizes import Shape, Size, ceil_div, known_le, maximum, product
+from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.task import Launch, Task
+
+TASK_CYCLES = 4096
+COLUMN_BLOCK = 4096
+LONG_ROW = 128
+"""Shorter rows are joined with the axis before them, where that keeps accesses contiguous."""
+
+
+def emit_loops(task: Task) -> Launch:
+    b, elements, body = task.b, task.elements, task.body
+    shape = body.outputs[0].shape
+    symbolic = coordinates("i", shape)
+    long = [axis for axis, size in enumerate(shape) if size != 1]
+    reductions = _row_reductions(body, symbolic)
+    if reductions:
+        kept = frozenset().union(*(variables(index) for _, index in reductions))
+        inner = [axis for axis in long if symbolic[axis] not in kept]
+        # Rows share a vector if neighbours in memory belong to different rows.
+        side_by_side = (
+            long[-1] not in inner if inner else not any(map(_sweeps_last_axis, reductions))
+        )
+        columns = long[-1:] if side_by_side else []
+    else:
+        inner, columns = [], _joinable(body, shape, long)
+    outer = [axis for axis in long if axis not in inner + columns]
+
+    def sizes(axes: list[int]) -> Shape:
+        return tuple(shape[axis] for axis in axes)
+
+    def place(index: Index, axes: list[int], offset: Size) -> Index:
+        positions = dict(zip(axes, unflatten(offset, sizes(axes)), strict=True))
+        return tuple(positions.get(axis, position) for axis, position in enumerate(index))
+
+    def finish(index: Index, axes: list[int]) -> None:
+        if not axes:
+            for node in task.outputs:
+                task.write(node, index, elements.value(node, index))
+        elif len(axes) == 1:
+            elements.across(shape[axes[0]], lambda i: finish(place(index, axes, i), []))
+        else:
+            with b.each(shape[axes[0]]) as i:
+                finish(place(index, axes[:1], i), axes[1:])
+
+    def row(index: Index) -> None:
+        for node, own in _row_reductions(body, index) if reductions else ():
+            elements.value(node, own)
+        finish(index, inner)
+
+    blocks = Blocks(product(sizes(columns)), elements.width * 4 if reductions else COLUMN_BLOCK)
+    units = product(sizes(outer)) * blocks.count
+    cycles = _cycles(body) // elements.width + units * 8
+    chunks = Blocks.even(units, ceil_div(cycles, TASK_CYCLES), 1)
+    first, length = chunks.span(b, task.index)
+    with b.each(first + length, first, units) as unit:
+        index = place(symbolic, outer, unit // blocks.count)
+        start, count = blocks.span(b, unit % blocks.count)
+        elements.across(count, lambda i: row(place(index, columns, start + i)), blocks.total)
+    return task.finish(chunks.count, cycles)
+
+
+def _row_reductions(body: Graph, index: Index) -> list[tuple[Node, Index]]:
+    needed = accesses(body, index)
+    return [(x, own) for x, own in needed if isinstance(x.op, ops.Reduce) and not is_swept(own)]
+
+
+def _sweeps_last_axis(reduction: tuple[Node, Index]) -> bool:
+    node = reduction[0]
+    assert isinstance(node.op, ops.Reduce)
+    return set(node.operands[0].shape[node.op.axes[-1] + 1 :]) <= {1}
+
+
+def _joinable(body: Graph, shape: Shape, long: list[int]) -> list[int]:
+    """The last axes, as many as can be walked like one."""
+    joined = long[-1:]
+    while len(joined) < len(long) and not known_le(LONG_ROW, product(shape[joined[0] :])):
+        wider = long[-len(joined) - 1 :]
+        if not _is_contiguous(body, shape, wider):
+            break
+        joined = wider
+    return joined
+
+
+def _is_contiguous(body: Graph, shape: Shape, axes: Sequence[int]) -> bool:
+    before, joined = shape[: axes[0]], shape[axes[0] :]
+    variable = coordinate("joined", product(joined))
+    for node, index in accesses(body, (*coordinates("i", before), *unflatten(variable, joined))):
+        match node.op:
+            case ops.Concat(axis) if variable in variables(index[axis : axis + 1]):
+                return False
+            case ops.Pad() | ops.Gather() if variable in variables(index):
+                return False
+            case ops.Input() | ops.Iota() | ops.Sizes():
+                linear = split_linear(flatten(index, node.shape), variable)
+                if linear is None or linear[1] not in (0, 1):
+                    return False
+    return True
+
+
+def _cycles(body: Graph) -> Size:
+    """As if a vector held one element."""
+    total: Size = 2 * maximum(body.outputs[0].type.count, 0)
+    for node in body.nodes():
+        if isinstance(node.op, ops.Reduce):
+            total += 2 * node.operands[0].type.count
+        elif isinstance(node.op, ops.Pointwise | ops.Gather):
+            costly = isinstance(node.op, ops.Elementwise) and node.op.function.costly
+            total += node.type.count * (12 if costly else 1)
+    return total

@@ -1,0 +1,174 @@
+"""The matmul kernel: one or more products of the same A, and their epilogues.
+
+A task takes a block of rows and a few panels of columns. It goes through K in blocks, so that the
+block of A stays in cache while the panels stream past, each prefetching the next. Packed weights
+are read in place. Any other B is copied into a panel first.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.ir import ops
+from tilewright.ir.access import variables
+from tilewright.ir.dtypes import DType, working_type
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
+from tilewright.ir.layouts import Unpack
+from tilewright.ir.sizes import Shape, Size, ceil_div, maximum, minimum, product
+from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.elements import through_views
+from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.matrices import Matrix, Span
+from tilewright.kernels.microkernel import UNROLL, Panel, left_block, multiply, stage_panel
+from tilewright.kernels.task import THREADS, Launch, Task
+from tilewright.vector.ir import Value
+
+MOST_ROWS = 144
+MOST_DEPTH = 384
+MOST_PANELS = 4
+TASKS_PER_THREAD = 4
+"""Enough for the others to make up for a thread that falls behind."""
+
+
+def emit_matmul(task: Task) -> Launch:
+    b = task.b
+    products = [node for node in task.body.nodes() if isinstance(node.op, ops.MatMul)]
+    sections = [_Section(task, epilogue) for epilogue in Epilogue.all_of(task.body, products)]
+    first: Size = 0
+    for section in sections:
+        number = b.size(task.index - first)
+        with b.when((number >= 0) & (number < b.size(section.tasks))):
+            section.emit(b.name(number))
+        first += section.tasks
+    return task.finish(first, sum(section.cycles for section in sections))
+
+
+def packed_weights(operand: Node) -> Node | None:
+    """The panels behind a matmul's B, if it is packed."""
+    while isinstance(operand.op, ops.Broadcast):
+        operand = operand.operands[0]
+    return operand.operands[0] if isinstance(operand.op, Unpack) else None
+
+
+@dataclass
+class _Section:
+    """The products that share an epilogue, and the tasks that compute them."""
+
+    task: Task
+    epilogue: Epilogue
+
+    def __post_init__(self) -> None:
+        target, self.products = self.task.target, self.epilogue.products
+        self.result = self.products[0]
+        self.a = self.result.operands[0]
+        self.dtype: DType = working_type(self.result.dtype)
+        self.depth, self.columns = self.a.shape[-1], self.result.shape[-1]
+        self.width = target.panel_width(self.dtype, self.columns)
+        self.batch_rank = self._batch_rank()
+        self.batch: Shape = self.result.shape[: self.batch_rank]
+        self.rows = product(self.result.shape[self.batch_rank : -1])
+
+        height = target.product_tile[0]
+        self.panels = Blocks(self.columns, self.width)
+        units = maximum(product(self.batch) * self.panels.count, 1)
+        # Rows are split no further than they must be, as each block reads all of the weights.
+        for_threads = minimum(ceil_div(2 * THREADS - 1, units), ceil_div(self.rows, 2 * height))
+        self.row_blocks = Blocks.even(
+            self.rows, maximum(ceil_div(self.rows, MOST_ROWS), for_threads), height
+        )
+        self.most_rows = minimum(self.rows, MOST_ROWS + height)
+        self.depth_blocks = Blocks.even(self.depth, ceil_div(self.depth, MOST_DEPTH), UNROLL)
+        self.most_depth = minimum(self.depth, MOST_DEPTH)
+        spare = units * self.row_blocks.count // (TASKS_PER_THREAD * THREADS)
+        self.groups = Blocks(self.panels.count, minimum(maximum(spare, 1), MOST_PANELS))
+        self.grid = (*self.batch, self.row_blocks.count, self.groups.count)
+        self.tasks = product(self.grid)
+        streamed = product(self.batch) * (self.rows + height) * (self.depth + 8) * self.columns
+        self.cycles = len(self.products) * streamed // target.lanes(self.dtype)
+
+    def _matrix(self, node: Node, batch: Index) -> Matrix:
+        """A or the result. The axes between `batch` and the last are its rows."""
+        row_axes = node.shape[len(batch) : -1]
+
+        def index(row: Size, column: Size) -> Index:
+            return (*batch, *unflatten(row, row_axes), column)
+
+        return Matrix(node, index, product(row_axes), node.shape[-1])
+
+    def _batch_rank(self) -> int:
+        """Batch axes that share their B count as rows, unless that spoils a layout."""
+
+        def merits(rank: int) -> tuple[bool, int]:
+            batch = coordinates("b", self.result.shape[:rank])
+            swapped = self.epilogue.swapped_outputs(self.task, self._matrix(self.result, batch))
+            return self._matrix(self.a, batch).in_memory is not None, len(swapped)
+
+        rank = self.result.rank - 2
+        rights = [x.operands[1] for x in self.products]
+        index = coordinates("b", rights[0].shape)
+        used = frozenset().union(*(variables(through_views(x, index)[1]) for x in rights))
+        while rank and index[rank - 1] not in used and merits(rank - 1) == merits(rank):
+            rank -= 1
+        return rank
+
+    def emit(self, number: Size) -> None:
+        task, b, dtype, width = self.task, self.task.b, self.dtype, self.width
+        *outer, row_block, group = map(b.let, unflatten(number, tuple(map(b.let, self.grid))))
+        batch = tuple(outer)
+        rows = self.row_blocks.span(b, row_block)
+        first, panels = self.groups.span(b, group)
+        block_size = self.most_rows * width
+        totals = {x: task.scratch(dtype, block_size * MOST_PANELS) for x in self.products}
+        depth_count = maximum(self.depth_blocks.count, 1)
+        with b.each(depth_count) as step:
+            depth = self.depth_blocks.span(b, step)
+            a = left_block(
+                task,
+                self._matrix(self.a, batch),
+                rows,
+                depth,
+                (self.most_rows, self.most_depth),
+                dtype,
+            )
+            with b.each(panels) as p:
+                columns = self.panels.span(b, first + p)
+                blocks = {x: b.at(totals[x], p * block_size, dtype) for x in self.products}
+                is_last_step = b.size(step + 1) >= b.size(depth_count)
+                # The next panel at this depth, or the first at the next, or the next task's first.
+                wraps = b.size(p + 1) >= b.size(panels)
+                deeper, done = wraps & ~is_last_step, wraps & is_last_step
+                next_panel = b.name(b.select(deeper, b.size(first), b.size(first + p + 1)))
+                next_depth = b.select(wraps, b.size(depth[0] + depth[1]), b.size(depth[0]))
+                upcoming = (next_panel, b.name(b.select(done, 0, next_depth)))
+                for i, node in enumerate(self.products, 1):
+                    following = self.products[i % len(self.products)].operands[1]
+                    place = upcoming if i == len(self.products) else (first + p, depth[0])
+                    ahead = self._packed_address(following, batch, *place)
+                    panel = self._panel(node.operands[1], batch, depth, columns, ahead)
+                    multiply(task, a, panel, blocks[node], dtype, rows[1], depth[1], step)
+                with b.when(is_last_step):
+                    result, most = self._matrix(self.result, batch), (self.most_rows, width)
+                    self.epilogue.emit(task, result, rows, columns, most, blocks, dtype)
+
+    def _right(self, node: Node, batch: Index) -> Matrix:
+        shared = (0,) * (node.rank - 2 - len(batch))
+        return Matrix(node, lambda k, column: (*batch, *shared, k, column), *node.shape[-2:])
+
+    def _packed_address(self, node: Node, batch: Index, panel: Size, k: Size) -> Value | None:
+        packed = packed_weights(node)
+        if packed is None:
+            return None
+        _, index = through_views(node, self._right(node, batch).index(k, panel * self.width))
+        return self.task.b.at(
+            self.task.elements.inputs[packed], flatten(index, packed.shape), packed.dtype
+        )
+
+    def _panel(
+        self, node: Node, batch: Index, depth: Span, columns: Span, ahead: Value | None
+    ) -> Panel:
+        task, dtype, width = self.task, self.dtype, self.width
+        address = self._packed_address(node, batch, columns[0] // width, depth[0])
+        if address is not None:
+            return Panel(address, node.dtype, width, ahead)
+        address = task.scratch(dtype, self.most_depth * width)
+        stage_panel(task, self._right(node, batch), depth, columns, address, width, dtype)
+        return Panel(address, dtype, width)

@@ -1,0 +1,71 @@
+"""The frame of a kernel: a task function of `runtime.abi`, its arguments and its scratch memory.
+
+The arguments are 64-bit words: the launch's number, the scratch address, the scratch bytes of one
+thread, the addresses of the inputs and of the outputs, and the values of the symbols.
+"""
+
+from dataclasses import dataclass
+from itertools import count
+
+from tilewright.ir.dtypes import I64, DType
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.indexing import Index, flatten
+from tilewright.ir.sizes import Size, Symbol, round_up
+from tilewright.kernels.elements import Elements
+from tilewright.runtime.abi import ALIGNMENT, Status
+from tilewright.targets import Target
+from tilewright.vector.ir import INDEX, POINTER, STATUS, Module, Type, Value
+from tilewright.vector.symbolic import SizeBuilder
+
+THREADS = Symbol("?threads")
+"""How many threads the run may use. It may decide how work is split, but never a result."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: str
+    symbols: tuple[Symbol, ...]
+    tasks: Size
+    scratch: Size
+    """In bytes, for each thread."""
+    cycles: Size
+    """Roughly how long it takes one core, which decides how many threads are worth having."""
+
+
+class Task:
+    """One of the equal parts that a kernel's work is split into."""
+
+    def __init__(self, module: Module, name: str, body: Graph, target: Target) -> None:
+        self.body, self.target = body, target
+        self.b = b = SizeBuilder(module, name, [POINTER, INDEX, INDEX])
+        arguments, index, thread = b.arguments
+        words = count(1)
+
+        def word(type: Type) -> Value:
+            return b.load(type, b.offset(arguments, next(words), I64))
+
+        self._scratch = b.offset(word(POINTER), word(INDEX) * thread)
+        self._scratch_bytes: Size = 0
+        inputs = {node: word(POINTER) for node in body.inputs}
+        self.outputs: dict[Node, list[Value]] = {node: [] for node in body.outputs}
+        for node in body.outputs:
+            self.outputs[node].append(word(POINTER))
+        self._symbols = (THREADS, *sorted(body.free_symbols(), key=lambda symbol: symbol.order))
+        b.sizes.update({symbol: word(INDEX) for symbol in self._symbols})
+        self.index = b.name(index)
+        self.elements = Elements(b, target, inputs)
+
+    def scratch(self, dtype: DType, length: Size) -> Value:
+        """Room that only this thread uses, and that holds junk when a task starts."""
+        address = self.b.at(self._scratch, self._scratch_bytes)
+        self._scratch_bytes += round_up(length * dtype.itemsize, ALIGNMENT)
+        return address
+
+    def write(self, node: Node, index: Index, value: Value) -> None:
+        """Stores an element of `node`, if that is an output."""
+        for address in self.outputs.get(node, ()):
+            self.elements.store(value, address, flatten(index, node.shape), node.dtype)
+
+    def finish(self, tasks: Size, cycles: Size) -> Launch:
+        self.b.finish(self.b.constant(Status.OK, STATUS))
+        return Launch(self.b.function.name, self._symbols, tasks, self._scratch_bytes, cycles)

@@ -1,0 +1,37 @@
+"""The kernel for a transpose that nothing absorbed: square blocks that fit the first cache."""
+
+from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
+from tilewright.ir.sizes import Size, product
+from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.loops import emit_loops
+from tilewright.kernels.matrices import Matrix, stage
+from tilewright.kernels.task import Launch, Task
+
+BLOCK = 64
+
+
+def emit_transpose(task: Task) -> Launch:
+    b, ((node, (address,)),) = task.b, task.outputs.items()
+    shape = node.shape
+
+    def plane(axis: int, others: Index) -> Matrix:
+        def index(row: Size, column: Size) -> Index:
+            return (*others[:axis], row, *others[axis:], column)
+
+        return Matrix(node, index, shape[axis], shape[-1])
+
+    for axis in range(node.rank - 1):
+        others = shape[:axis] + shape[axis + 1 : -1]
+        if plane(axis, coordinates("i", others)).lies_by_columns:
+            break
+    else:
+        return emit_loops(task)  # Rows stay contiguous, or nothing is.
+
+    down, across = Blocks(shape[axis], BLOCK), Blocks(shape[-1], BLOCK)
+    grid = (*others, down.count, across.count)
+    *outer, row_block, column_block = unflatten(task.index, grid)
+    source = plane(axis, tuple(outer))
+    rows, columns = down.span(b, row_block), across.span(b, column_block)
+    to = b.at(address, flatten(source.index(rows[0], columns[0]), shape), node.dtype)
+    stage(task, source, rows, columns, to, product(shape[axis + 1 :]), node.dtype)
+    return task.finish(product(grid), node.type.count // 2)

@@ -1,0 +1,119 @@
+"""Vector versions of the f32 functions that models spend their time in.
+
+The polynomials are minimax fits (by iteratively reweighted least squares, rounding one coefficient
+at a time), lowest power first. Clamps put the constant first, so that NaN passes through.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import F32, I32
+from tilewright.vector.builder import Builder
+from tilewright.vector.ir import Value
+
+LOG2_E = math.log2(math.e)
+_LN2_HIGH = 0.693145751953125  # Short, so that multiplying it by an exponent is exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves a biased exponent in the low bits.
+
+# (exp(r) - 1 - r) / r² for |r| <= ln(2)/2
+_EXPM1 = (0.49999997, 0.16666545, 0.041667435, 0.008366452, 0.001387089)
+# 2^r for |r| <= 1/2
+_EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+# erf(x)/x - 1 in x², for |x| <= 1
+_ERF_NEAR = (
+    *(0.12837917, -0.3761263, 0.11283618, -0.026855126),
+    *(0.005190734, -0.00080307614, 7.920368e-05),
+)
+# log2(erfc(x)) for 1 <= x <= 4
+_ERF_FAR = (
+    *(-0.0005102941, -1.6259751, -0.9207649, -0.14865157),
+    *(0.03145844, -0.004240953, 0.00026772486),
+)
+# log2 of the normal distribution's tail beyond x, for 0 <= x <= 6
+_NORMAL_TAIL = (
+    *(-0.9999997, -1.1511221, -0.4590633, -0.052942462),
+    *(0.007703795, -0.000612954, 1.4752612e-06, 2.4341848e-06),
+)
+# (log(1 + f) - f) / f² for sqrt(1/2) <= 1 + f <= sqrt(2)
+_LOG1P = (
+    *(-0.49999988, 0.33333325, -0.250016, 0.20002, -0.16608763),
+    *(0.14181219, -0.13244689, 0.12908499, -0.07622862),
+)
+
+
+def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    total = b.constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = b.fma(total, x, coefficient)
+    return total
+
+
+def _power_of_two(b: Builder, biased: Value) -> Value:
+    return b.bitcast(b.bitcast(biased, I32) << 23, F32)
+
+
+def _split_exp(b: Builder, x: Value) -> tuple[Value, Value]:
+    """`n + _ROUNDER` and `p`, where `exp(x) == 2^n * (1 + p)`."""
+    biased = b.fma(x, LOG2_E, _ROUNDER)
+    n = biased - _ROUNDER
+    r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, x))
+    return biased, b.fma(r * r, _polynomial(b, r, _EXPM1), r)
+
+
+def _with_sign(b: Builder, size: Value, like: Value) -> Value:
+    return b.bitcast(b.bitcast(size, I32) | b.bitcast(like, I32) & -(2**31), F32)
+
+
+def exp(b: Builder, x: Value) -> Value:
+    biased, p = _split_exp(b, b.min(89.0, b.max(-104.0, x)))
+    # Two factors reach the subnormals and infinity, which one exponent field cannot.
+    n = b.bitcast(biased, I32) - b.bitcast(b.constant(_ROUNDER, x.type), I32)
+    first, second = (_power_of_two(b, half + 127) for half in (n >> 1, n - (n >> 1)))
+    return b.fma(p, first, first) * second
+
+
+def decaying_exp2(b: Builder, x: Value) -> Value:
+    """2^x for x <= 0 in ten instructions, within 3 ulp. It is 0 from -126.5 down."""
+    x = b.max(-127.0, x)
+    biased = x + _ROUNDER
+    return _polynomial(b, x - (biased - _ROUNDER), _EXP2) * _power_of_two(b, biased)
+
+
+def tanh(b: Builder, x: Value) -> Value:
+    biased, p = _split_exp(b, b.min(10.0, abs(x)) * 2)
+    scale = _power_of_two(b, biased)
+    grown = b.fma(scale, p, scale - 1)
+    return _with_sign(b, grown / (grown + 2), x)
+
+
+def sigmoid(b: Builder, x: Value) -> Value:
+    biased, p = _split_exp(b, b.max(-88.0, -abs(x)))
+    scale = _power_of_two(b, biased)
+    small = b.fma(p, scale, scale)
+    return b.select(x > 0, 1, small) / (small + 1)
+
+
+def erf(b: Builder, x: Value) -> Value:
+    size = b.min(4.0, abs(x))
+    near = b.fma(_polynomial(b, size * size, _ERF_NEAR), size, size)
+    far = 1 - decaying_exp2(b, _polynomial(b, size, _ERF_FAR))
+    return _with_sign(b, b.select(size < 1, near, far), x)
+
+
+def gelu(b: Builder, x: Value) -> Value:
+    """Through the tail of the distribution, which takes one polynomial where erf takes two."""
+    size = abs(x)
+    tail = b.select(size < 6, decaying_exp2(b, _polynomial(b, size, _NORMAL_TAIL)), 0)
+    return x * b.select(x > 0, 1 - tail, tail)
+
+
+def log(b: Builder, x: Value) -> Value:
+    subnormal = x < 2.0**-126
+    bits = b.bitcast(b.select(subnormal, x * 2.0**23, x), I32)
+    exponent = (bits - b.bitcast(b.constant(math.sqrt(0.5), x.type), I32)) >> 23
+    f = b.bitcast(bits - (exponent << 23), F32) - 1
+    n = b.convert(b.select(subnormal, exponent - 23, exponent), F32)
+    result = b.fma(n, _LN2_HIGH, b.fma(f * f, _polynomial(b, f, _LOG1P), n * _LN2_LOW) + f)
+    special = b.select(x < 0, math.nan, b.select(b.compare("eq", x, 0), -math.inf, x))
+    return b.select((x > 0) & (x < math.inf), result, special)

@@ -1,0 +1,21 @@
+"""Groups ops into kernels.
+
+Products come first, and take their siblings and epilogues. Transposes that the target will not
+absorb get kernels of their own. What is left is fused, from the outputs back, into loop nests.
+"""
+
+from tilewright.ir.graph import Graph
+from tilewright.passes.context import Context
+from tilewright.passes.tokenize.loops import group_loops
+from tilewright.passes.tokenize.outline import outline
+from tilewright.passes.tokenize.partition import Partition
+from tilewright.passes.tokenize.products import group_products
+from tilewright.passes.tokenize.transposes import expose_transposes
+
+
+def tokenize(graph: Graph, context: Context) -> None:
+    partition = Partition(graph)
+    group_products(partition, context)
+    expose_transposes(partition, context)
+    group_loops(partition, context)
+    graph.become(outline(partition))

@@ -1,0 +1,165 @@
+"""Fuses pointwise ops, data movement and reductions into loop nests, from the outputs back.
+
+A node joins its earliest consumer if that computes none of its elements many times over. Since
+every other consumer runs later, this never forms a cycle.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from tilewright.ir import ops
+from tilewright.ir.access import is_swept, kept_part, only_reshapes, operand_indices, variables
+from tilewright.ir.composites import Normalizer
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import Index, coordinates
+from tilewright.ir.sizes import Shape, Symbol, estimate, known_le, product
+from tilewright.passes.context import Context
+from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition
+
+LONGEST_ROW = 1 << 16
+"""A row is one thread's work, so a longer one is better reduced by a kernel of its own."""
+
+MOST_ACCESSES = 4
+
+
+@dataclass(frozen=True)
+class Access:
+    """An element that a loop nest needs, in terms of the nest's own index."""
+
+    index: Index | None
+    repeated: bool = False
+    """Whether a broadcast or a window asks for it in several trips."""
+    conditional: bool = False
+    """Whether it is needed only within one part of a concat or a pad."""
+
+
+@dataclass
+class Nest:
+    group: Group
+    shape: Shape
+    accesses: dict[Node, set[Access]] = field(default_factory=dict)
+    row: frozenset[Symbol] | None = None
+    """The variables that its reductions keep."""
+
+    @property
+    def index(self) -> Index:
+        return coordinates("i", self.shape)
+
+
+def group_loops(partition: Partition, context: Context) -> None:
+    nests: dict[Group | None, Nest] = {}
+    for node in reversed(partition.nodes):
+        needed = node in partition.needed_in_memory
+        if not partition.is_unassigned(node) or (partition.is_free(node) and not needed):
+            continue
+        if isinstance(node.op, ops.Scatter | ops.Scan | ops.ArgSort):
+            partition.new_group("other", [node], partition.place[node])
+            continue
+        consumers = sorted((user for user, _ in partition.uses(node)), key=partition.time)
+        nest = nests.get(partition.owner.get(consumers[0])) if consumers else None
+        if context.optimize and nest and not partition.is_free(node):
+            leaves = needed or any(partition.owner.get(x) is not nest.group for x in consumers)
+            if _joins(partition, nest, node, leaves):
+                continue
+        group = partition.new_group("elementwise", [node], partition.place[node])
+        nest = nests[group] = Nest(group, node.shape)
+        nest.accesses[node] = {Access(nest.index)}
+        nest.row = _row_variables(node, nest.index)
+    for nest in nests.values():
+        nest.group.kind = _kind(nest.group.members)
+
+
+def _kind(members: list[Node]) -> str:
+    if any(isinstance(node.op, ops.Reduce | Normalizer) for node in members):
+        return "reduce"
+    if all(isinstance(node.op, ops.Transpose) for node in members):
+        return "transpose"
+    moves = ops.View | ops.Concat | ops.Pad | ops.Gather
+    return "copy" if all(isinstance(node.op, moves) for node in members) else "elementwise"
+
+
+def _row_variables(node: Node, index: Index) -> frozenset[Symbol] | None:
+    if isinstance(node.op, Normalizer):
+        return variables(kept_part(index, node.op.axes))
+    return variables(index) if isinstance(node.op, ops.Reduce) else None
+
+
+def _accesses(partition: Partition, nest: Nest, node: Node) -> set[Access]:
+    found = set()
+    for user in node.users:
+        outer = nest.accesses.get(user, set())
+        if partition.is_free(user):
+            outer = _accesses(partition, nest, user)
+        repeats = isinstance(user.op, ops.Broadcast | ops.Windows) and not only_reshapes(user)
+        for access in outer:
+            if access.index is None:
+                return {access}
+            if isinstance(user.op, ops.Reduce):
+                access = replace(access, repeated=False)
+            conditional = access.conditional or isinstance(user.op, ops.Concat | ops.Pad)
+            assert access.index is not None
+            for operand, index in operand_indices(user, access.index):
+                if operand is node:
+                    found.add(Access(index, access.repeated or repeats, conditional))
+    return found
+
+
+def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
+    """Adds `node` to the nest if it fits. One that `leaves` it is stored as a further output."""
+    accesses = _accesses(partition, nest, node)
+    indices = [access.index for access in accesses if access.index is not None]
+    if (
+        len(nest.group.members) >= MOST_MEMBERS
+        or not len(accesses) == len(indices) <= MOST_ACCESSES
+    ):
+        return False
+    if leaves:
+        if node.shape != nest.shape:
+            return False
+        accesses.add(Access(nest.index))
+        indices.append(nest.index)
+    if len({index for index in indices if not is_swept(index)}) > 1:
+        return False
+    if isinstance(node.op, ops.Reduce | Normalizer):
+        if any(access.conditional for access in accesses) or not _shares_rows(nest, node, indices):
+            return False
+    elif any(access.repeated for access in accesses):
+        once_a_row = all(_is_row(nest, index, node.shape) for index in indices)
+        if not (once_a_row and _follows_reduction(node)):
+            return False
+    nest.accesses[node] = accesses
+    partition.add(nest.group, node)
+    return True
+
+
+def _shares_rows(nest: Nest, node: Node, indices: list[Index]) -> bool:
+    """Whether the reduction can run once for each row of the nest. If so, that fixes its rows."""
+    axes = node.op.axes if isinstance(node.op, Normalizer) else ()
+    row, *others = {kept_part(index, axes) for index in indices}
+    if others or not _is_row(nest, row, kept_part(node.shape, axes)):
+        return False
+    nest.row = variables(row)
+    return True
+
+
+def _is_row(nest: Nest, index: Index, shape: Shape) -> bool:
+    """Whether looping over the variables of `index` visits no element of `shape` twice."""
+    kept = variables(index)
+    if is_swept(index) or nest.row not in (None, kept):
+        return False
+    sizes = list(zip(nest.index, nest.shape, strict=True))
+    rest = product(size for variable, size in sizes if variable not in kept)
+    visits = product(size for variable, size in sizes if variable in kept)
+    return known_le(visits, product(shape)) and (
+        nest.row is not None or estimate(rest) <= LONGEST_ROW
+    )
+
+
+def _follows_reduction(node: Node, depth: int = 6) -> bool:
+    if isinstance(node.op, ops.Reduce):
+        return True
+    passes_through = isinstance(node.op, ops.Pointwise) or only_reshapes(node)
+    return (
+        passes_through
+        and depth > 0
+        and any(_follows_reduction(x, depth - 1) for x in node.operands)
+    )

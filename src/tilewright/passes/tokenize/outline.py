@@ -1,0 +1,75 @@
+"""Turns a finished partition into a graph of kernels."""
+
+from tilewright.ir import ops
+from tilewright.ir.access import only_reshapes
+from tilewright.ir.builder import Builder
+from tilewright.ir.graph import Graph, Node, merge_sources
+from tilewright.passes.tokenize.partition import (
+    Group,
+    Partition,
+    is_stored,
+    is_structural,
+)
+
+
+def outline(partition: Partition) -> Graph:
+    """Besides kernels, it holds only stored values, structure, and reshapes of whole buffers."""
+    old, graph = partition.graph, Graph()
+    values: dict[Node, Node] = {}
+
+    def in_memory(node: Node) -> Node:
+        if node not in values and only_reshapes(node):
+            return graph.add(ops.Reshape(node.shape), [in_memory(node.operands[0])], node.sources)
+        if node not in values:
+            values[node] = graph.add(node.op, [in_memory(x) for x in node.operands], node.sources)
+        return values[node]
+
+    graph.inputs = [in_memory(node) for node in old.inputs]
+    bodies = {group: _members_and_copies(partition, group) for group in partition.owner.values()}
+    read = {
+        x for nodes in bodies.values() for node in nodes for x in node.operands if x not in nodes
+    }
+    for node in partition.wanted:
+        while node not in partition.owner and only_reshapes(node):
+            node = node.operands[0]
+        read.add(node)
+    for node in sorted(partition.nodes, key=partition.time):
+        group = partition.owner.get(node)
+        if is_structural(node):
+            in_memory(node)
+        elif group in bodies:
+            nodes = bodies.pop(group)
+            outputs = [x for x in nodes if x in read and partition.owner.get(x) is group]
+            operands = list(dict.fromkeys(x for n in nodes for x in n.operands if x not in nodes))
+            kernel = ops.Kernel(group.kind, _body(operands, list(nodes), outputs))
+            b = Builder(
+                graph,
+                merge_sources(
+                    x.sources for x in nodes if x.operands and x not in partition.generated
+                ),
+            )
+            values.update(zip(outputs, b.results(kernel, *map(in_memory, operands)), strict=True))
+    graph.outputs = [in_memory(node) for node in old.outputs]
+    graph.checks = old.checks
+    return graph
+
+
+def _members_and_copies(partition: Partition, group: Group) -> dict[Node, None]:
+    """The nodes of the kernel's body, producers first."""
+    found = set(group.members)
+    pending = list(found)
+    while pending:
+        for operand in pending.pop().operands:
+            is_scalar = isinstance(operand.op, ops.Constant) and not is_stored(operand)
+            if operand not in found and (is_scalar or partition.is_free(operand)):
+                found.add(operand)
+                pending.append(operand)
+    return dict.fromkeys(sorted(found, key=partition.place.__getitem__))
+
+
+def _body(operands: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:
+    b = Builder()
+    copies = {x: b.input(x.dtype, x.shape) for x in operands}
+    for node in nodes:
+        copies[node] = b.graph.add(node.op, [copies[x] for x in node.operands], node.sources)
+    return b.finish(*(copies[x] for x in outputs))

@@ -1,0 +1,123 @@
+"""Groups each matmul or attention with its siblings and its epilogue."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+from tilewright.ir import ops
+from tilewright.ir.access import follow, only_reshapes
+from tilewright.ir.composites import Attention
+from tilewright.ir.graph import Node, Op
+from tilewright.ir.indexing import Index, coordinates
+from tilewright.passes.context import Context
+from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
+from tilewright.targets import Position
+from tilewright.targets.target import keeps_rows
+
+KINDS: dict[type[Op], str] = {ops.MatMul: "matmul", Attention: "attention"}
+
+MOST_SIBLINGS = 4
+
+
+def group_products(partition: Partition, context: Context) -> None:
+    for node in partition.nodes:
+        kind = KINDS.get(type(node.op))
+        if kind is None or node in partition.owner:
+            continue
+        members = [node]
+        if context.optimize:
+            siblings = _siblings(partition, node)
+            members = _best_group(partition, siblings, context) or _best_group(
+                partition, [node], context
+            )
+        time = _time_for(partition, members)
+        assert time is not None
+        partition.new_group(kind, members, time)
+
+
+def _siblings(partition: Partition, node: Node) -> list[Node]:
+    """Matmuls of one A with different weights, which can share its trip through the cache."""
+
+    def is_sibling(other: Node) -> bool:
+        if other.op != node.op or other in partition.owner:
+            return False
+        a, b = other.operands
+        return a is node.operands[0] and b is not a and not any(partition.producers(other, [a]))
+
+    if not isinstance(node.op, ops.MatMul) or not is_sibling(node):
+        return [node]
+    found = sorted(filter(is_sibling, node.operands[0].users), key=partition.place.__getitem__)
+    return found[:MOST_SIBLINGS]
+
+
+def _best_group(partition: Partition, products: Sequence[Node], context: Context) -> list[Node]:
+    """The longest epilogue among those that leave the fewest tensors to store."""
+    followers = _followers(partition, products, context)
+    best: list[Node] = []
+    fewest = math.inf
+    for count in range(len(followers) + 1):
+        members = [*products, *followers[:count]]
+        stored = sum(
+            x in partition.graph.outputs or not x.users.keys() <= set(members) for x in members
+        )
+        if stored <= fewest and _time_for(partition, members) is not None:
+            best, fewest = members, stored
+    return best
+
+
+def _followers(partition: Partition, products: Sequence[Node], context: Context) -> list[Node]:
+    """Nodes whose every element comes from one element of the products, in the graph's order."""
+    places: dict[Node, Index] = {node: coordinates("i", node.shape) for node in products}
+    origins = {node: node.shape for node in products}
+    swapped: set[Node] = set()
+    pending = sorted({partition.place[user] for node in products for user in node.users})
+    deadline = math.inf
+    while pending and len(places) < MOST_MEMBERS:
+        node = partition.nodes[heapq.heappop(pending)]
+        inside = [x for x in node.operands if x in places]
+        place = follow(node, places) if node not in partition.owner else None
+        fits = place is not None and len({origins[x] for x in inside}) == 1
+        # Arithmetic after a swap would read its other operands across their rows.
+        fits = fits and (only_reshapes(node) or swapped.isdisjoint(inside))
+        if fits and isinstance(node.op, ops.Transpose):
+            fits = context.target.absorbs_transpose(node.op.permutation, Position.RESULT)
+        others = partition.producers(node, places)
+        if (
+            place is None
+            or not fits
+            or any(x in places or partition.time(x) >= deadline for x in others)
+        ):
+            deadline = min(deadline, _first_use(partition, node))
+            continue
+        places[node], origins[node] = place, origins[inside[0]]
+        is_swap = isinstance(node.op, ops.Transpose) and not keeps_rows(node.op.permutation)
+        if is_swap or swapped.intersection(inside):
+            swapped.add(node)
+        for user in node.users:
+            if partition.place[user] not in pending:
+                heapq.heappush(pending, partition.place[user])
+    return [node for node in places if node not in products]
+
+
+def _first_use(partition: Partition, node: Node) -> float:
+    if not partition.is_free(node):
+        return partition.time(node)
+    return min((partition.time(user) for user, _ in partition.uses(node)), default=math.inf)
+
+
+def _time_for(partition: Partition, members: Sequence[Node]) -> float | None:
+    """A time at which `members` can run together, if there is one."""
+    inside = set(members)
+    producers = {x for node in members for x in partition.producers(node, inside)}
+    reads_own_result = any(
+        x in inside for node in members if type(node.op) in KINDS for x in node.operands
+    )
+    if reads_own_result or producers & inside:
+        return None
+    after = max(map(partition.time, producers), default=-1)
+    consumers = (user for node in members for user, _ in partition.uses(node, inside))
+    before = min(map(partition.time, consumers), default=math.inf)
+    latest = max(partition.place[node] for node in members)
+    if after >= before:
+        return None
+    return latest if after < latest < before else (after + min(before, after + 1)) / 2

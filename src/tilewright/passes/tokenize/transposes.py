@@ -1,0 +1,43 @@
+"""Asks the target about each transpose that no product has taken as its result."""
+
+from tilewright.ir import ops
+from tilewright.ir.composites import Attention
+from tilewright.ir.graph import Node
+from tilewright.passes.context import Context, Remark
+from tilewright.passes.tokenize.partition import Partition
+from tilewright.targets import Position
+
+_OPERANDS = {
+    ops.MatMul: (Position.OPERAND_A, Position.OPERAND_B),
+    Attention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
+}
+
+
+def expose_transposes(partition: Partition, context: Context) -> None:
+    """One that is refused becomes a kernel that nothing else may join."""
+    for node in reversed(partition.nodes):
+        if isinstance(node.op, ops.Transpose) and partition.is_free(node):
+            reason = _refusal(partition, node, node.op.permutation, context)
+            if reason:
+                partition.new_group("transpose", [node], partition.place[node])
+                message = f"transpose {list(node.op.permutation)} is exposed: {reason}"
+                context.remarks.append(Remark("tokenize", "missed", node.sources, message))
+
+
+def _refusal(
+    partition: Partition, node: Node, permutation: tuple[int, ...], context: Context
+) -> str | None:
+    if node in partition.generated:
+        return None
+    if not context.optimize:
+        return "fusion is off"
+    positions = {Position.ELSEWHERE} if node in partition.needed_in_memory else set()
+    for user, operand in partition.uses(node):
+        roles = _OPERANDS.get(type(user.op), ())
+        for slot, x in enumerate(user.operands):
+            if x is operand:
+                positions.add(roles[slot] if slot < len(roles) else Position.ELSEWHERE)
+    for position in Position:
+        if position in positions and not context.target.absorbs_transpose(permutation, position):
+            return f"the target does not absorb it as {position.value}"
+    return None

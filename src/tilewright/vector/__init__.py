@@ -1,0 +1,1 @@
+"""The vector IR: loops over scalars, vectors and tiles, which kernels are written in."""

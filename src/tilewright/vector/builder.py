@@ -1,0 +1,275 @@
+"""Builds functions of the vector IR.
+
+A pure instruction is placed in the outermost block that has its operands, and is shared with any
+equal one. So kernels compute addresses where they use them, and loops still come out lean.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.ir.dtypes import BOOL, FLOATS, DType, Scalar, working_type
+from tilewright.vector import ir
+from tilewright.vector.ir import (
+    INDEX,
+    POINTER,
+    Block,
+    Function,
+    Instruction,
+    Module,
+    Op,
+    Operand,
+    Type,
+    Value,
+)
+
+Values: TypeAlias = Sequence[Value]
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
+
+
+class Builder:
+    """Adds a function to `module`."""
+
+    def __init__(self, module: Module, name: str, parameters: Sequence[Type]) -> None:
+        self.module = module
+        self.block = Block(self, 0)
+        self.block.arguments = self.arguments = tuple(Value(x, self.block) for x in parameters)
+        self.function = module[name] = Function(name, self.block)
+        self._shared: dict[object, Value] = {}
+
+    def finish(self, *results: Value) -> None:
+        self.function.body.results = results
+
+    def emit(self, op: Op, operands: Values, result: Type) -> Value:
+        key = (op, tuple(operands), result)
+        if key in self._shared:
+            return self._shared[key]
+        block = self.block
+        if op.pure:
+            block = max((x.block for x in operands), key=_depth, default=self.function.body)
+        value = Value(result, block)
+        block.instructions.append(Instruction(op, tuple(operands), (value,)))
+        if op.pure:
+            self._shared[key] = value
+        return value
+
+    def perform(
+        self, op: Op, operands: Values, results: Sequence[Type] = (), blocks: Sequence[Block] = ()
+    ) -> Values:
+        values = tuple(Value(result, self.block) for result in results)
+        self.block.instructions.append(Instruction(op, tuple(operands), values, tuple(blocks)))
+        return values
+
+    # Values
+
+    def constant(self, value: Scalar, type: Type = INDEX) -> Value:
+        """Floats are rounded to the type, and integers wrap."""
+        with np.errstate(all="ignore"):
+            exact = np.array(value).astype(type.dtype).astype(working_type(type.dtype)).item()
+        return self._shared.setdefault((repr(exact), type), Value(type, self.function.body, exact))
+
+    def value(self, x: Operand, type: Type = INDEX) -> Value:
+        return x if isinstance(x, Value) else self.constant(x, type)
+
+    def splat(self, x: Value, like: Type) -> Value:
+        """`x` with the shape of `like`, if it is a scalar."""
+        if x.type.shape or not like.shape:
+            return x
+        if x.constant is not None:
+            return self.constant(x.constant, like.of(x.dtype))
+        return self.emit(ir.Splat(), [x], like.of(x.dtype))
+
+    def _alike(self, operands: Sequence[Operand]) -> list[Value]:
+        types = [x.type for x in operands if isinstance(x, Value)] or [INDEX]
+        widest = max(types, key=lambda type: len(type.shape))
+        return [self.splat(self.value(x, widest), widest) for x in operands]
+
+    def arith(self, name: str, *operands: Operand) -> Value:
+        values = self._alike(operands)
+        first, last = values[0], values[-1]
+        if name in _NEUTRAL and first.dtype not in FLOATS:
+            if last.constant == _NEUTRAL[name]:
+                return first
+            if name in ("add", "mul") and first.constant == _NEUTRAL[name]:
+                return last
+        return self.emit(ir.Arith(name), values, first.type)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        x, y, z = self._alike([a, b, c])
+        return self.arith("fma", x, y, z) if x.dtype in FLOATS else x * y + z
+
+    def min(self, a: Operand, b: Operand) -> Value:
+        return self.arith("min", a, b)
+
+    def max(self, a: Operand, b: Operand) -> Value:
+        return self.arith("max", a, b)
+
+    def math_call(self, name: str, *operands: Value) -> Value:
+        values = self._alike(operands)
+        return self.emit(ir.MathCall(name), values, values[0].type)
+
+    def compare(self, name: str, a: Operand, b: Operand) -> Value:
+        values = self._alike([a, b])
+        return self.emit(ir.Compare(name), values, values[0].type.of(BOOL))
+
+    def is_nan(self, x: Value) -> Value:
+        return self.compare("ne", x, x)
+
+    def select(self, condition: Value, if_true: Operand, if_false: Operand) -> Value:
+        a, b = (self.splat(x, condition.type) for x in self._alike([if_true, if_false]))
+        return self.emit(ir.Select(), [condition, a, b], a.type)
+
+    def convert(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.emit(ir.Convert(), [x], x.type.of(dtype))
+
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype == dtype else self.emit(ir.Bitcast(), [x], x.type.of(dtype))
+
+    def step(self, width: int) -> Value:
+        return self.emit(ir.Step(), [], Type(INDEX.dtype, (width,)))
+
+    def extract(self, vector: Value, lane: int) -> Value:
+        return self.emit(ir.Extract(lane), [vector], Type(vector.dtype))
+
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        return self.emit(ir.Shuffle(tuple(lanes)), [a, b], Type(a.dtype, (len(lanes),)))
+
+    def any(self, mask: Value) -> Value:
+        return self.emit(ir.AnyLane(), [mask], Type(BOOL)) if mask.type.shape else mask
+
+    def combine_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines the halves of a vector until one element is left."""
+        while vector.type.shape:
+            half = vector.type.shape[0] // 2
+            if half == 0:
+                return self.extract(vector, 0)
+            low, high = (self.shuffle(vector, vector, range(i, i + half)) for i in (0, half))
+            vector = combine(low, high)
+        return vector
+
+    # Tiles
+
+    def line(self, tile: Value, axis: int, position: int) -> Value:
+        type = replace(tile.type, shape=(tile.type.shape[1 - axis],))
+        return self.emit(ir.Line(axis, position), [tile], type)
+
+    def outer_product(self, column: Value, row: Value, tile: Value) -> Value:
+        return self.emit(ir.OuterProduct(), [column, row, tile], tile.type)
+
+    def read_tile(
+        self,
+        type: Type,
+        address: Value,
+        stride: Operand,
+        bounds: Sequence[Operand] = (),
+        *,
+        transposed: bool = False,
+        frozen: bool = False,
+    ) -> Value:
+        operands = [address, *map(self.value, [stride, *bounds])]
+        return self.emit(ir.ReadTile(transposed, frozen), operands, type)
+
+    def write_tile(
+        self,
+        tile: Value,
+        address: Value,
+        stride: Operand,
+        bounds: Sequence[Operand] = (),
+        *,
+        transposed: bool = False,
+    ) -> None:
+        self.perform(ir.WriteTile(transposed), [tile, address, *map(self.value, [stride, *bounds])])
+
+    # Memory
+
+    def offset(self, address: Value, count: Operand, dtype: DType | None = None) -> Value:
+        """The address `count` elements on, or `count` bytes without a dtype."""
+        size = 1 if dtype is None else dtype.itemsize
+        if isinstance(count, Value) and count.constant is not None and not count.type.shape:
+            count = count.constant
+        distance = self.value(count * size)
+        if distance.constant == 0 and not distance.type.shape:
+            return address
+        return self.emit(ir.Offset(), [address, distance], distance.type.of(POINTER.dtype))
+
+    def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:
+        return self.emit(ir.Load(), [address, mask] if mask else [address], type)
+
+    def store(self, value: Value, address: Value, mask: Value | None = None) -> None:
+        self.perform(ir.Store(), [value, address, mask] if mask else [value, address])
+
+    def prefetch(self, address: Value) -> None:
+        self.perform(ir.Prefetch(), [address])
+
+    # Control
+
+    def call(self, callee: str | Value, arguments: Sequence[Operand], *results: Type) -> Values:
+        values = [self.value(x) for x in arguments]
+        if isinstance(callee, str):
+            return self.perform(ir.Call(callee), values, results)
+        return self.perform(ir.Call(None), [callee, *values], results)
+
+    def return_if(self, condition: Value, value: Value) -> None:
+        self.perform(ir.ReturnIf(), [condition, value])
+
+    @contextmanager
+    def nested(self, arguments: Sequence[Type] = ()) -> Iterator[Block]:
+        outer = self.block
+        block = self.block = Block(self, outer.depth + 1)
+        block.arguments = tuple(Value(type, block) for type in arguments)
+        yield block
+        block.open = False
+        self.block = outer
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        with self.nested([INDEX]) as body:
+            yield body.arguments[0]
+        self.perform(ir.For(), [self.value(x) for x in (start, stop, step)], [], [body])
+
+    def fold(
+        self,
+        start: Operand,
+        stop: Operand,
+        step: Operand,
+        initial: Values,
+        advance: Callable[[Value, Values], Values],
+    ) -> Values:
+        """A loop in which `advance(counter, carried)` gives the next carried values."""
+        types = [x.type for x in initial]
+        with self.nested([INDEX, *types]) as body:
+            following = advance(body.arguments[0], body.arguments[1:])
+            body.results = tuple(map(self.splat, following, types))
+        return self.perform(
+            ir.For(), [*map(self.value, (start, stop, step)), *initial], types, [body]
+        )
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.nested() as then:
+            yield
+        with self.nested() as otherwise:
+            pass
+        self.perform(ir.If(), [condition], [], [then, otherwise])
+
+    def branch(
+        self, condition: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
+    ) -> Values:
+        """The values of whichever case applies. A scalar is splatted to match the other case."""
+        blocks = []
+        for case in (then, otherwise):
+            with self.nested() as block:
+                block.results = tuple(case())
+            blocks.append(block)
+        first, second = blocks
+        pairs = [self._alike(pair) for pair in zip(first.results, second.results, strict=True)]
+        first.results, second.results = (tuple(pair[i] for pair in pairs) for i in (0, 1))
+        return self.perform(ir.If(), [condition], [x.type for x in first.results], blocks)
+
+
+def _depth(block: Block) -> int:
+    return block.depth

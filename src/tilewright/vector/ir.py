@@ -1,0 +1,322 @@
+"""Types, instructions and functions.
+
+A function is a tree of blocks in SSA form: loops and branches hold blocks, and pass values through
+block arguments and results. A value is a scalar, a 1-D vector or a 2-D tile. Tiles may be larger
+than any register, and `legalize` removes them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import numpy as np
+
+from tilewright.ir.dtypes import I32, I64, DType, Scalar, short_name
+
+if TYPE_CHECKING:
+    from tilewright.vector.builder import Builder
+
+ADDRESS: DType = np.dtype("V8")
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    scalable: bool = False
+    """Whether each size is multiplied by the vector length, in units of 128 bits."""
+
+    def of(self, dtype: DType) -> Type:
+        return replace(self, dtype=dtype)
+
+    def __repr__(self) -> str:
+        sizes = "".join(f"[{size}]x" if self.scalable else f"{size}x" for size in self.shape)
+        return sizes + ("ptr" if self.dtype == ADDRESS else short_name(self.dtype))
+
+
+POINTER = Type(ADDRESS)
+INDEX = Type(I64)
+STATUS = Type(I32)
+
+Operand: TypeAlias = "Value | Scalar"
+
+
+@dataclass(eq=False)
+class Value:
+    """Python's operators add instructions to the builder that made the value."""
+
+    type: Type
+    block: Block
+    constant: Scalar | None = None
+    """If set, every element has this value, and no instruction defines it."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def _builder(self) -> Builder:
+        return self.block.builder
+
+    def __add__(self, other: Operand) -> Value:
+        return self._builder.arith("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._builder.arith("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self._builder.arith("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._builder.arith("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._builder.arith("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self._builder.arith("div", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._builder.arith("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._builder.arith("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._builder.arith("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._builder.arith("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._builder.arith("shr", self, other)
+
+    def __neg__(self) -> Value:
+        return self._builder.arith("neg", self)
+
+    def __abs__(self) -> Value:
+        return self._builder.arith("abs", self)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._builder.compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._builder.compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._builder.compare("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._builder.compare("le", other, self)
+
+
+@dataclass(frozen=True)
+class Op:
+    pure: ClassVar[bool] = False
+    """Whether it has no effect and cannot fault, so that it may be shared and hoisted."""
+
+
+@dataclass(frozen=True)
+class Pure(Op):
+    pure = True
+
+
+@dataclass(frozen=True)
+class Arith(Pure):
+    """add sub mul div rem neg abs min max and or xor shl shr fma sqrt floor ceil trunc round
+
+    `max(a, b)` is `a if a > b else b`, and `min` likewise, so both give `b` if either is NaN.
+    Integer operands of div, rem and the shifts must be ones for which the result is defined.
+    """
+
+    name: str
+
+
+@dataclass(frozen=True)
+class MathCall(Pure):
+    """A function of the C maths library, by its name for doubles, applied to each element."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Compare(Pure):
+    """eq ne lt le. Only `ne` holds for NaN."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Select(Pure):
+    """`(condition, if true, if false)`"""
+
+
+@dataclass(frozen=True)
+class Convert(Pure):
+    """As C converts. f16 goes to and from f32 only, and bf16 only to f32."""
+
+
+@dataclass(frozen=True)
+class Bitcast(Pure):
+    pass
+
+
+@dataclass(frozen=True)
+class Splat(Pure):
+    pass
+
+
+@dataclass(frozen=True)
+class Step(Pure):
+    """The vector 0, 1, 2…"""
+
+
+@dataclass(frozen=True)
+class Extract(Pure):
+    lane: int
+
+
+@dataclass(frozen=True)
+class Shuffle(Pure):
+    """Picks lanes from two vectors laid end to end."""
+
+    lanes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AnyLane(Pure):
+    pass
+
+
+@dataclass(frozen=True)
+class Offset(Pure):
+    """`(address, bytes)`. A vector of offsets gives a vector of addresses."""
+
+
+@dataclass(frozen=True)
+class AddressOf(Pure):
+    """A function of the module."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Text(Pure):
+    """The address of a C string."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Line(Pure):
+    """A row (axis 0) or a column (axis 1) of a tile."""
+
+    axis: int
+    position: int
+
+
+@dataclass(frozen=True)
+class OuterProduct(Pure):
+    """`(column, row, tile)` gives `tile[i][j] + column[i] * row[j]`.
+
+    In a widening product the vectors are `w` times as long as the tile's sides, and of a narrower
+    type: the term is the sum over `q < w` of `column[w*i + q] * row[w*j + q]`.
+    """
+
+
+@dataclass(frozen=True)
+class Load(Op):
+    """`(address[, mask])`. A vector of addresses gathers. Masked lanes are not read, and are 0."""
+
+
+@dataclass(frozen=True)
+class Store(Op):
+    """`(value, address[, mask])`. A vector of addresses scatters."""
+
+
+@dataclass(frozen=True)
+class ReadTile(Op):
+    """`(address, stride[, rows, columns])`: what lies past those bounds is not read, and is 0.
+
+    Element `(i, j)` is `i*stride + j` elements on, or `j*stride + i` if `transposed`. `frozen`
+    promises that nothing writes there while the function runs, so the read may be delayed.
+    """
+
+    transposed: bool = False
+    frozen: bool = False
+
+
+@dataclass(frozen=True)
+class WriteTile(Op):
+    """`(tile, address, stride[, rows, columns])`, laid out as for `ReadTile`."""
+
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class Prefetch(Op):
+    """Asks for a line in the second-level cache. Any address will do."""
+
+
+@dataclass(frozen=True)
+class Reserve(Op):
+    """Stack space, for a function's outermost block."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Call(Op):
+    """Calls a function of the module or of libc; without a name, the first operand."""
+
+    name: str | None
+
+
+@dataclass(frozen=True)
+class For(Op):
+    """`(start, stop, step, *carried)`. The block takes the counter and the carried values."""
+
+
+@dataclass(frozen=True)
+class If(Op):
+    """`(condition)`, with a block for each case."""
+
+
+@dataclass(frozen=True)
+class ReturnIf(Op):
+    """`(condition, value)` leaves the function early."""
+
+
+@dataclass(eq=False)
+class Instruction:
+    op: Op
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    blocks: tuple[Block, ...] = ()
+
+
+@dataclass(eq=False)
+class Block:
+    builder: Builder
+    depth: int
+    arguments: tuple[Value, ...] = ()
+    instructions: list[Instruction] = field(default_factory=list)
+    results: tuple[Value, ...] = ()
+    open: bool = True
+    """Whether it is still being built, and so whether its values are in scope."""
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    body: Block
+    exported: bool = False
+    cold: bool = False
+    """Whether it runs too little to be worth optimising."""
+
+
+Module: TypeAlias = dict[str, Function]

@@ -1,0 +1,173 @@
+"""Splits tiles into the pieces that the target holds in one register.
+
+A tile becomes a row-major list of pieces, through splats, reads, writes, outer products, loops and
+branches. What a piece is, and what each op does to one, is left to a `Unit`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from tilewright.errors import UnsupportedError
+from tilewright.vector import ir
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import Block, Function, Instruction, Module, Type, Value
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Where a tile lies in memory: the operands of a `ReadTile` or a `WriteTile`."""
+
+    type: Type
+    address: Value
+    stride: Value
+    bounds: Values
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Lazy:
+    """A row or a column of a frozen read, of which each user loads the part that it needs."""
+
+    source: Transfer
+    line: ir.Line
+    type: Type
+
+
+Factor = Value | Lazy
+
+
+class Unit(Protocol):
+    """The part of a machine that holds tiles."""
+
+    def piece(self, tile: Type) -> Type:
+        """The 2-D type that `tile` is cut into."""
+
+    def register(self, piece: Type) -> Type:
+        """The type that holds a piece."""
+
+    def read(self, b: Builder, source: Transfer) -> Values: ...
+
+    def write(self, b: Builder, pieces: Values, destination: Transfer) -> None: ...
+
+    def outer_product(
+        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type
+    ) -> Values: ...
+
+
+def piece_offsets(tile: Type, piece: Type) -> list[tuple[int, int]]:
+    """The row and column at which each piece starts."""
+    sides = zip(tile.shape, piece.shape, strict=True)
+    if tile.scalable != piece.scalable or any(side % part for side, part in sides):
+        raise UnsupportedError(f"the tile {tile} is no multiple of the target's {piece}")
+    rows, columns = (range(0, tile.shape[axis], piece.shape[axis]) for axis in (0, 1))
+    return [(row, column) for row in rows for column in columns]
+
+
+def _values(block: Block) -> Iterator[Value]:
+    for instruction in block.instructions:
+        yield from instruction.operands
+        yield from instruction.results
+        for inner in instruction.blocks:
+            yield from _values(inner)
+
+
+def _is_tile(type: Type) -> bool:
+    return len(type.shape) == 2
+
+
+def legalize(module: Module, unit: Unit) -> Module:
+    legal = dict(module)
+    for function in module.values():
+        if any(_is_tile(value.type) for value in _values(function.body)):
+            _Splitter(legal, function, unit).run()
+    return legal
+
+
+class _Splitter:
+    def __init__(self, module: Module, function: Function, unit: Unit) -> None:
+        self.module, self.function, self.unit = module, function, unit
+        self.b = Builder(module, function.name, [x.type for x in function.body.arguments])
+        self.pieces: dict[Value, Values] = {}
+        self.frozen: dict[Value, Transfer] = {}
+        self.lazy: dict[Value, Lazy] = {}
+
+    def run(self) -> None:
+        self.b.finish(*self._copy(self.function.body, self.b.arguments))
+        self.module[self.function.name] = replace(self.function, body=self.b.function.body)
+
+    def _types(self, values: Values) -> list[Type]:
+        types = []
+        for value in values:
+            if _is_tile(value.type):
+                piece = self.unit.piece(value.type)
+                types += [self.unit.register(piece)] * len(piece_offsets(value.type, piece))
+            else:
+                types.append(value.type)
+        return types
+
+    def _flat(self, values: Values) -> list[Value]:
+        flat: list[Value] = []
+        for value in values:
+            if value.constant is not None:
+                flat += [self.b.constant(value.constant, type) for type in self._types([value])]
+            elif value in self.frozen:
+                flat += self.unit.read(self.b, self.frozen[value])
+            else:
+                flat += self.pieces[value]
+        return flat
+
+    def _define(self, values: Values, flat: Values) -> None:
+        for value in values:
+            count = len(self._types([value]))
+            self.pieces[value], flat = flat[:count], flat[count:]
+
+    def _copy(self, block: Block, arguments: Values) -> Values:
+        self._define(block.arguments, arguments)
+        for instruction in block.instructions:
+            self._split(instruction)
+        return self._flat(block.results)
+
+    def _transfer(self, type: Type, operands: Values, transposed: bool) -> Transfer:
+        address, stride, *bounds = self._flat(operands)
+        return Transfer(type, address, stride, bounds, transposed)
+
+    def _factor(self, value: Value) -> Factor:
+        return self.lazy[value] if value in self.lazy else self._flat([value])[0]
+
+    def _split(self, instruction: Instruction) -> None:
+        b, unit, op = self.b, self.unit, instruction.op
+        operands, results = instruction.operands, instruction.results
+        match op:
+            case ir.ReadTile(transposed, frozen):
+                source = self._transfer(results[0].type, operands, transposed)
+                if frozen:
+                    self.frozen[results[0]] = source
+                else:
+                    self._define(results, unit.read(b, source))
+            case ir.WriteTile(transposed):
+                destination = self._transfer(operands[0].type, operands[1:], transposed)
+                unit.write(b, self._flat(operands[:1]), destination)
+            case ir.Line():
+                self.lazy[results[0]] = Lazy(self.frozen[operands[0]], op, results[0].type)
+            case ir.Convert() if operands[0] in self.lazy:
+                self.lazy[results[0]] = replace(self.lazy[operands[0]], type=results[0].type)
+            case ir.OuterProduct():
+                column, row = map(self._factor, operands[:2])
+                pieces = self._flat(operands[2:])
+                self._define(results, unit.outer_product(b, column, row, pieces, results[0].type))
+            case _ if op.pure:
+                self._define(results, self._piecewise(op, operands, self._types(results)))
+            case _:
+                blocks = [self._nested(block) for block in instruction.blocks]
+                flat = b.perform(op, self._flat(operands), self._types(results), blocks)
+                self._define(results, flat)
+
+    def _piecewise(self, op: ir.Op, operands: Values, types: Sequence[Type]) -> Values:
+        parts = [self._flat([x]) * (1 if _is_tile(x.type) else len(types)) for x in operands]
+        return [self.b.emit(op, [x[i] for x in parts], type) for i, type in enumerate(types)]
+
+    def _nested(self, block: Block) -> Block:
+        with self.b.nested(self._types(block.arguments)) as copy:
+            copy.results = tuple(self._copy(block, copy.arguments))
+        return copy

@@ -1,0 +1,119 @@
+"""Tiles in ordinary vector registers, where a piece is part of one row."""
+
+from dataclasses import dataclass, field, replace
+
+from tilewright.targets import Target
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import Type, Value
+from tilewright.vector.legalize import Factor, Lazy, Transfer, piece_offsets
+
+
+@dataclass
+class Registers:
+    target: Target
+    _rows: dict[tuple[Value, Type], Value] = field(default_factory=dict)
+
+    def piece(self, tile: Type) -> Type:
+        return Type(tile.dtype, (1, min(self.target.lanes(tile.dtype), tile.shape[1])))
+
+    def register(self, piece: Type) -> Type:
+        return Type(piece.dtype, piece.shape[1:])
+
+    def read(self, b: Builder, source: Transfer) -> Values:
+        if source.transposed:
+            return self._transposed(b, self.read(b, _flipped(source)), source.type)
+        type = self.register(self.piece(source.type))
+        return [b.load(type, address, mask) for address, mask in self._places(b, source)]
+
+    def write(self, b: Builder, pieces: Values, destination: Transfer) -> None:
+        if destination.transposed:
+            destination = _flipped(destination)
+            pieces = self._transposed(b, pieces, destination.type)
+        for piece, (address, mask) in zip(pieces, self._places(b, destination), strict=True):
+            b.store(piece, address, mask)
+
+    def _places(self, b: Builder, where: Transfer) -> list[tuple[Value, Value | None]]:
+        """The address and the mask of each piece."""
+        piece = self.piece(where.type)
+        places = []
+        for row, column in piece_offsets(where.type, piece):
+            mask = None
+            if where.bounds:
+                rows, columns = where.bounds
+                mask = b.step(piece.shape[1]) < b.select(rows > row, columns - column, 0)
+            places.append((_element(b, where, row, column), mask))
+        return places
+
+    def _transposed(self, b: Builder, pieces: Values, result: Type) -> Values:
+        """Transposes square blocks of registers in place, by swapping ever larger quarters."""
+        side = self.piece(result).shape[1]
+        assert pieces[0].type.shape == (side,), f"{result} is not made of square blocks"
+        across = result.shape[0] // side
+        placed: dict[tuple[int, int], Value] = {}
+        for top in range(0, result.shape[1], side):
+            for block in range(across):
+                rows = [pieces[(top + i) * across + block] for i in range(side)]
+                for bit in (1 << i for i in range(side.bit_length() - 1)):
+                    rows = [_swap_quarters(b, rows, i, bit) for i in range(side)]
+                placed |= {(block * side + i, top): row for i, row in enumerate(rows)}
+        return [placed[offset] for offset in piece_offsets(result, self.piece(result))]
+
+    def outer_product(
+        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type
+    ) -> Values:
+        """A row of FMAs for each element of the column."""
+        width = self.piece(tile).shape[1]
+        parts = [self._part(b, row, start, width) for start in range(0, tile.shape[1], width)]
+        result = []
+        for i in range(tile.shape[0]):
+            factor = self._scalar(b, column, i)
+            result += [
+                b.fma(factor, part, pieces[i * len(parts) + j]) for j, part in enumerate(parts)
+            ]
+        return result
+
+    def _part(self, b: Builder, row: Factor, start: int, width: int) -> Value:
+        if isinstance(row, Value):
+            return b.shuffle(row, row, range(start, start + width))
+        assert row.line.axis == row.source.transposed, "a row must be contiguous"
+        address = _line_element(b, row, start)
+        return b.convert(b.load(Type(row.source.type.dtype, (width,)), address), row.type.dtype)
+
+    def _scalar(self, b: Builder, column: Factor, i: int) -> Value:
+        if isinstance(column, Value):
+            return b.extract(column, i)
+        source = column.source
+        if self.target.multiplies_by_lane and column.line.axis == 1 and not source.transposed:
+            # One load serves every column of the tile.
+            key = (_element(b, source, i, 0), Type(source.type.dtype, source.type.shape[1:]))
+            if key not in self._rows or not self._rows[key].block.open:
+                self._rows[key] = b.load(key[1], key[0])
+            scalar = b.extract(self._rows[key], column.line.position)
+        else:
+            scalar = b.load(Type(source.type.dtype), _line_element(b, column, i))
+        return b.convert(scalar, column.type.dtype)
+
+
+def _flipped(where: Transfer) -> Transfer:
+    type = replace(where.type, shape=where.type.shape[::-1])
+    return replace(where, type=type, bounds=where.bounds[::-1], transposed=False)
+
+
+def _element(b: Builder, where: Transfer, row: int, column: int) -> Value:
+    major, minor = (column, row) if where.transposed else (row, column)
+    dtype = where.type.dtype
+    if where.stride.constant is not None:
+        return b.offset(where.address, where.stride.constant * major + minor, dtype)
+    return b.offset(b.offset(where.address, where.stride * major, dtype), minor, dtype)
+
+
+def _line_element(b: Builder, line: Lazy, i: int) -> Value:
+    position = line.line.position
+    return _element(b, line.source, *((i, position) if line.line.axis else (position, i)))
+
+
+def _swap_quarters(b: Builder, rows: Values, i: int, bit: int) -> Value:
+    """Row `i` after each element trades `bit` of its row number for that of its column number."""
+    side = len(rows)
+    lanes = [(side if j & bit else 0) + (j & ~bit | i & bit) for j in range(side)]
+    return b.shuffle(rows[i & ~bit], rows[i | bit], lanes)
