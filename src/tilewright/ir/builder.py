@@ -19,7 +19,7 @@ from tilewright.ir.dtypes import BOOL, I64, INTEGERS, Array, DType, Scalar, work
 from tilewright.ir.folding import fold, origin_of, scalar_of, sizes_of
 from tilewright.ir.functions import Combiner, Function
 from tilewright.ir.graph import Check, Graph, Node, Op, Sources, TensorType, expect
-from tilewright.ir.indexing import Index, unflatten
+from tilewright.ir.indexing import Index, split_linear, unflatten
 from tilewright.ir.sizes import (
     Expr,
     Joint,
@@ -32,6 +32,8 @@ from tilewright.ir.sizes import (
     joint,
     known_le,
     product,
+    substitute,
+    symbols_in,
 )
 
 Operand: TypeAlias = "Node | Scalar | Expr"
@@ -121,6 +123,17 @@ class Builder:
             self.require_equal(size, target, problem)
         else:
             self._require(Check((size - 1) * (size - target), 0, True, problem, (size, target)))
+
+    def simplified(self, size: Size) -> Size:
+        """`max(2*n-1, 0)` → `2*n-1`, if the checks so far have ruled out that `n` is 0."""
+        least: dict[Symbol, int] = {}
+        for symbol in symbols_in([size]):
+            for check in self.graph.checks:
+                match split_linear(check.right - check.left, symbol):
+                    case (int(base), int(slope)) if slope > 0 > base:
+                        least[symbol] = max(least.get(symbol, 0), -(base // slope))
+        shifted = substitute(size, {symbol: symbol + low for symbol, low in least.items()})
+        return substitute(shifted, {symbol: symbol - low for symbol, low in least.items()})
 
     def conform(self, x: Node, shape: Sequence[Size]) -> Node:
         """`x`, whose sizes must turn out to be `shape`."""

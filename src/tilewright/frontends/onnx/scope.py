@@ -21,8 +21,10 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node, expect
+from tilewright.ir.sizes import bounds
 
 MAX_CALL_DEPTH = 32
+MAX_BYTES = 1 << 56
 
 
 @contextmanager
@@ -143,6 +145,8 @@ class Scope:
             for position, output in enumerate(proto.output):
                 result = results[position] if position < len(results) else None
                 if result is not None:
+                    if bounds(result.type.nbytes)[0] >= MAX_BYTES:
+                        raise Error(f"its result {result.type} is too large for any machine")
                     self._values[output] = result
                 elif output:
                     raise Error(f"it has no output {position}")

@@ -35,8 +35,6 @@ def _emit_conv(
     expect(groups > 0, f"it has {groups} groups")
     channels = w.shape[-2] * groups
     b.require_equal(x.shape[-1], channels, "the input has <0> channels, and the weights take <1>")
-    for amount in (n for axis in axes for n in (axis.before, axis.after)):
-        b.require_at_most(0, amount, "a pad amount is <1>, which is negative")
     fields = zip(*((s.stride, s.dilation, s.before, s.after) for s in axes), strict=True)
     strides, dilations, before, after = fields
     op = composites.Conv(strides, dilations, before, after, groups, dtype)

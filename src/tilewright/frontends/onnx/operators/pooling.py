@@ -1,7 +1,5 @@
 """Pooling: a reduction over windows, with the channels last as for convolution."""
 
-from collections.abc import Sequence
-
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.norms import lp_norm
 from tilewright.frontends.onnx.operators.shapes import natural_sizes
@@ -32,9 +30,9 @@ class _Pool:
         self.axes = range(1 + len(self.slides), 1 + 2 * len(self.slides))
         """Those of `windows` to reduce."""
 
-    def windows(self, x: Node, fill: Operand, along: Sequence[Slide] = ()) -> Node:
+    def windows(self, x: Node, fill: Operand) -> Node:
         """`[n, *space, c]` → `[n, *counts, *window, c]`"""
-        along = along or self.slides
+        along = self.slides
         before = [s.before for s in along]
         after = [s.after + self.ceil * (s.stride - 1) for s in along]
         fields = ((s.count(self.ceil), s.window, s.stride, s.dilation) for s in along)
@@ -42,10 +40,15 @@ class _Pool:
         return self.b.emit(op, self.b.pad(x, (0, *before, 0), (0, *after, 0), fill))
 
     def coverage(self, slide: Slide, with_padding: bool, dtype: DType) -> Node:
-        """How many elements each window along one axis averages."""
+        """How many elements each window along one axis averages.
+
+        What overhangs the padding does not count, as in PyTorch and ONNX Runtime. Dilated windows,
+        which PyTorch lacks, follow ONNX's conformance tests instead, and count it as padding.
+        """
         b = self.b
-        if not self.ceil and (with_padding or slide.before == slide.after == 0):
-            return b.full([slide.count()], slide.window, dtype)
+        whole = with_padding and slide.dilation > 1
+        if whole or (not self.ceil and (with_padding or slide.before == slide.after == 0)):
+            return b.full([slide.count(self.ceil)], slide.window, dtype)
         shape = (slide.count(self.ceil), slide.window)
         position = b.add(
             b.mul(b.iota(shape, 0), slide.stride), b.mul(b.iota(shape, 1), slide.dilation)

@@ -155,6 +155,28 @@ def roi_align(b: Builder, node: OnnxNode) -> Node:
     return b.cast(b.squeeze(result, [4, 5]), x.dtype)
 
 
+@operator("MaxRoiPool")
+def max_roi_pool(b: Builder, node: OnnxNode) -> Node:
+    """Reduces the rows and then the columns, each under a mask of the bins."""
+    regions = b.cast(b.conform(node[1], (node[1].shape[0], 5)), working_type(node[1].dtype))
+    x = b.take(node[0], b.cast(b.index(regions, 1, 0), I64), 0)
+    scaled = b.mul(regions, node.real("spatial_scale", 1))
+    half = b.select(b.apply(fn.LT, scaled, 0), b.scalar(-0.5, scaled.dtype), 0.5)
+    corners = b.cast(b.add(scaled, half), I64)
+    lowest = extremes(x.dtype)[0]
+    for axis, bins in zip((2, 3), node.integers("pooled_shape"), strict=True):
+        start, end = (b.unsqueeze(b.index(corners, 1, i - axis), [1, 2]) for i in (4, 6))
+        span = b.maximum(b.add(b.sub(end, start), 1), 1)
+        # Scaled by the number of bins, an element is in a bin if the two intervals overlap.
+        element = b.mul(b.sub(_positions(b, 3, 2, x.shape[axis]), start), bins)
+        gap = b.sub(element, b.mul(_positions(b, 3, 1, bins), span))
+        inside = b.apply(fn.AND, b.apply(fn.LT, -bins, gap), b.apply(fn.LT, gap, span))
+        shape = (*x.shape[:axis], bins, *x.shape[axis:])
+        mask = b.broadcast(inside, shape, [0, axis, axis + 1])
+        x = b.reduce(Combiner.MAXIMUM, b.select(mask, b.unsqueeze(x, [axis]), lowest), [axis + 1])
+    return b.select(b.apply(fn.EQ, x, lowest), 0, x)
+
+
 @operator("DeformConv")
 def deform_conv(b: Builder, node: OnnxNode) -> Node:
     """Samples `[n, offset group, channel, tap, *counts]`, and multiplies that by the weights."""

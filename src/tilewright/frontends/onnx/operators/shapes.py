@@ -106,10 +106,10 @@ def transpose(b: Builder, node: OnnxNode) -> Node:
 
 
 def natural_sizes(b: Builder, sizes: Sequence[Size]) -> list[Size]:
-    """`sizes`, checked not to be negative, in a form that shows it."""
+    """`sizes`, checked not to be negative."""
     for size in sizes:
         b.require_at_most(0, size, "a shape holds the negative size <1>")
-    return [maximum(size, 0) for size in sizes]
+    return [b.simplified(maximum(size, 0)) for size in sizes]
 
 
 def size_from(b: Builder, scalar: Node) -> Size:

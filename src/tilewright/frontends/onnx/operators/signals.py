@@ -21,7 +21,7 @@ def _size(b: Builder, node: OnnxNode, position: int) -> Size:
 def _transform(b: Builder, x: Node, length: Size, bins: Size, parts: int, sign: int) -> Node:
     """`[…, samples, 1 or 2]` → `[…, bins, parts]`, where the last axis is real and imaginary."""
     *batch, samples, given = x.shape
-    expect(given in (1, 2), f"the last axis of {x.type} is neither real nor complex")
+    b.require_at_most(given, 2, "the last axis has <0> elements: it is neither real nor complex")
     # Every entry of the matrix is a cosine at a whole number of quarter steps round the circle.
     period = 4 * maximum(length, 1)
     angles = b.div(b.mul(b.cast(b.iota([period], 0), F64), 2 * math.pi), period)

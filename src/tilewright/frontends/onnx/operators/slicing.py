@@ -60,7 +60,8 @@ def _slice_axis(b: Builder, x: Node, axis: int, start: Size, end: Size, step: Si
     behind = minimum(start - end, start + 1, size - 1 - end, size)
     span = forward * maximum(ahead, 0) + (1 - forward) * maximum(behind, 0)
     first = forward * start + (1 - forward) * minimum(start, size - 1)
-    return b.slice(x, axis, first, ceil_div(maximum(span, 0), maximum(stride, 1)), step)
+    count = ceil_div(maximum(span, 0), maximum(stride, 1))
+    return b.slice(x, axis, b.simplified(first), b.simplified(count), step)
 
 
 @operator("Slice")

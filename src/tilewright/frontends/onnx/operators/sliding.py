@@ -58,6 +58,7 @@ def slides(node: OnnxNode, space: Shape, window: Shape) -> list[Slide]:
     expect(fits, f"its window, strides, dilations and pads do not fit {rank} spatial axes")
     positive = all(n > 0 for n in (*window, *strides, *dilations) if isinstance(n, int))
     expect(positive, "its window, strides and dilations are not all positive")
+    expect(min(pads) >= 0, f"its pads {pads} hold a negative amount")
     result = []
     for i, (size, stride) in enumerate(zip(space, strides, strict=True)):
         ends: tuple[Size, Size] = (0, 0) if auto_pad(node) == "VALID" else (pads[i], pads[rank + i])
