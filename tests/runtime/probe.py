@@ -14,23 +14,24 @@ from tilewright.runtime.memory import weights_buffer
 from tilewright.runtime.model import Model
 
 TEXT = Path(__file__).with_name("probe.ll").read_text()
+HOST = loader.host_triple()
 WEIGHT = 42
 FOREVER = 1 << 60
 RUNS, THREAD, QUOTIENT, FIRST_WEIGHT = range(4)
 
 
 @cache
-def executable():
+def executable(triple=HOST):
     weights = weights_buffer(4096)
     weights[0] = WEIGHT
     return Executable(
-        code=loader.compile_for_host(TEXT),
+        code=loader.compile_quickly(TEXT, triple),
         entry="probe",
         weights=weights,
         inputs=(TensorSpec("plan", np.dtype(np.int64), (5,)),),
         outputs=(TensorSpec("rows", np.dtype(np.int64), ("tasks", 4)),),
         metadata={"author": "Zoë"},
-        triple=loader.host_triple(),
+        triple=triple,
         features=frozenset(),
     )
 

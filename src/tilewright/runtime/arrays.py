@@ -7,11 +7,10 @@ and sizes are the entry's to check.
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.runtime.abi import DTYPE_CODES
+from tilewright.runtime.dtypes import dtype_named, kind_of, limits_of
 from tilewright.runtime.executable import TensorSpec
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -56,9 +55,10 @@ def _convert(spec: TensorSpec, value: object) -> Array:
     if array.dtype != spec.dtype:
         # Python's numbers have no dtype: [1, 2] may stand for floats, and [] for anything.
         is_untyped = isinstance(value, list | tuple | int)
-        kinds = _kind(array.dtype), _kind(spec.dtype)
-        is_literal = is_untyped and (kinds == ("integer", "float") or array.size == 0)
-        if kinds[0] != kinds[1] and not is_literal:
+        kinds = kind_of(array.dtype), kind_of(spec.dtype)
+        if is_untyped and array.size == 0:
+            return np.empty(array.shape, spec.dtype)
+        if kinds[0] != kinds[1] and not (is_untyped and kinds == ("integer", "float")):
             raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {array.dtype}")
         array = _cast(spec, array)
     return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
@@ -69,29 +69,26 @@ def _as_array(value: Any) -> Array:
     if not hasattr(value, "detach"):
         return np.asarray(value)
     tensor = value.detach()
-    dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
-    return np.asarray(tensor) if dtype is None else np.asarray(tensor.float()).astype(dtype)
-
-
-def _kind(dtype: np.dtype[Any]) -> str:
-    if dtype in DTYPE_CODES and dtype != np.bool_:
-        return "integer" if "int" in dtype.name else "float"
-    return dtype.name
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        return np.asarray(tensor.float()).astype(dtype_named(name))
+    return np.asarray(tensor)
 
 
 def _cast(spec: TensorSpec, array: Array) -> Array:
     if array.dtype.kind not in "iuf":  # Not every pair of ml_dtypes' types has a cast.
         array = array.astype(np.float64)
+    lowest, highest = limits_of(spec.dtype)
     with np.errstate(all="ignore"):
         result = array.astype(spec.dtype, order="C")
-        if _kind(spec.dtype) == "integer":
-            limits = ml_dtypes.iinfo(spec.dtype)  # type: ignore[no-untyped-call]
-            lost = (array < int(limits.min)) | (array > int(limits.max))
+        if kind_of(spec.dtype) == "integer":
+            lost = (array < lowest) | (array > highest)
         elif np.isinf(np.float32(np.inf).astype(spec.dtype)):
             lost = np.isinf(result) & np.isfinite(array)
         else:
-            largest = ml_dtypes.finfo(spec.dtype).max  # type: ignore[no-untyped-call]
-            lost = np.abs(array.astype(np.float64)) > float(largest)
+            lost = (np.abs(array.astype(np.float64)) > highest) | (
+                np.isnan(array) != np.isnan(result)
+            )
     if lost.any():
         raise InputError(
             f"input {spec.name!r} must be {spec.dtype}, which cannot hold {array[lost][0]}"

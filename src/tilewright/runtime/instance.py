@@ -12,6 +12,7 @@ from typing import NoReturn
 from tilewright.errors import Error, InputError
 from tilewright.runtime import abi, cpu, loader, native
 from tilewright.runtime.arrays import Array
+from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable
 
 _NEVER = 1 << 62
@@ -41,7 +42,7 @@ class Instance:
             raise Error("there is not enough memory to load the model")
         # Not at exit, when a daemon thread may be in a run.
         weakref.finalize(self, functions.close_heap, heap).atexit = False
-        codes = [abi.DTYPE_CODES[spec.dtype] for spec in executable.inputs]
+        codes = [code_of(spec.dtype) for spec in executable.inputs]
         self.binding = native.Binding(
             entry=self._library.address,
             weights=self._weights.ctypes.data,
@@ -86,7 +87,8 @@ def instantiate(executable: Executable, threads: int) -> Instance | Unrunnable:
 def _nanoseconds(timeout: float) -> int:
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
         raise Error(f"timeout must be None or a positive number of seconds, not {timeout!r}")
-    return int(min(timeout, _NEVER // 10**9) * 10**9)
+    seconds = timeout if isinstance(timeout, int) else float(timeout)
+    return int(min(seconds * 10**9, _NEVER))
 
 
 def _failure(

@@ -19,11 +19,12 @@ def host_triple() -> str:
     return cpu.TRIPLES[cpu.host_architecture(), cpu.host_system()]
 
 
-def compile_for_host(text: str) -> bytes:
-    """An object file for any CPU of this architecture, compiled quickly rather than well."""
+def compile_quickly(text: str, triple: str) -> bytes:
+    """An object file for any CPU of an architecture, from LLVM IR that needs no optimising."""
     with LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
-        with _host_machine() as machine:
+        with _machine(triple) as machine:
+            module.triple, module.data_layout = triple, str(machine.target_data)
             return bytes(machine.emit_object(module))
 
 
@@ -37,7 +38,7 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        with LOCK, _host_machine() as machine:
+        with LOCK, _machine(host_triple()) as machine:
             # A linker never forgets a library's name and symbols, so each library has its own.
             linker = llvm.create_lljit_compiler(machine, use_jit_link=True)
             try:
@@ -47,8 +48,8 @@ class Library:
         self.address: int = self._tracker[symbol]
 
 
-def _host_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(host_triple())
+def _machine(triple: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(triple)
     return target.create_target_machine(opt=0, reloc="pic", codemodel="small")

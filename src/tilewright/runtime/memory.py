@@ -21,13 +21,9 @@ def weights_buffer(nbytes: int) -> Bytes:
         mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise Error(f"there is not enough memory for {nbytes} bytes of weights") from None
-    advise_huge_pages(mapping)
+    if sys.platform == "linux" and alignment == HUGE_PAGE:
+        with suppress(OSError):  # The kernel may have been built without them.
+            mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     return whole[start : start + nbytes]
-
-
-def advise_huge_pages(mapping: mmap.mmap) -> None:
-    if sys.platform == "linux" and len(mapping) > HUGE_PAGE:
-        with suppress(OSError):  # The kernel may have been built without them.
-            mapping.madvise(mmap.MADV_HUGEPAGE)

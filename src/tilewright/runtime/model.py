@@ -1,11 +1,15 @@
 """A compiled model, as its user holds it."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from tilewright.errors import Error
+from tilewright.runtime import saved
 from tilewright.runtime.arrays import Array, as_arrays, in_order
 from tilewright.runtime.executable import Executable, TensorSpec
-from tilewright.runtime.instance import instantiate
+from tilewright.runtime.instance import instantiate, why_unrunnable
 from tilewright.runtime.threads import thread_count
 
 
@@ -17,6 +21,7 @@ class Model:
 
     def __init__(self, executable: Executable, threads: int | None = None) -> None:
         self._executable = executable
+        self._chosen_threads = threads
         self._threads = thread_count(threads)
         self._output_names = [spec.name for spec in executable.outputs]
         self._instance = instantiate(executable, self._threads)
@@ -45,6 +50,32 @@ class Model:
         results = self._instance.run(as_arrays(self._executable.inputs, inputs))
         return results[0] if len(results) == 1 else results
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.tw` file, whole or not at all, for `load` to read."""
+        saved.write(self._executable, _as_path(path))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A default thread count is worked out again by the process that unpickles."""
+        return _unpickle, (saved.to_bytes(self._executable), self._chosen_threads)
+
     def __repr__(self) -> str:
         inputs = ", ".join(repr(spec.name) for spec in self.inputs)
         return f"<tilewright.Model ({inputs}) -> ({', '.join(map(repr, self._output_names))})>"
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Opens a `.tw` file. It holds machine code, so open only files that you trust."""
+    executable = saved.read(_as_path(path))
+    if reason := why_unrunnable(executable):
+        raise Error(f"{path} cannot run here: {reason}")
+    return Model(executable, threads)
+
+
+def _unpickle(data: bytes, threads: int | None) -> Model:
+    return Model(saved.from_bytes(data), threads)
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise Error(f"a saved model needs a path, not {path!r:.80}")
+    return Path(path)

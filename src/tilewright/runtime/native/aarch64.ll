@@ -4,13 +4,13 @@
 @default_float_mode = internal constant i64 0
 
 ; Sets the mode, and returns the one it replaced.
-define internal i64 @swap_float_mode(i64 %mode) nounwind {
+define internal i64 @swap_float_mode(i64 %mode) #0 {
   %replaced = call i64 @llvm.aarch64.get.fpcr()
   call void @llvm.aarch64.set.fpcr(i64 %mode)
   ret i64 %replaced
 }
 
-define internal void @spin_hint() nounwind {
+define internal void @spin_hint() #0 {
   call void @llvm.aarch64.hint(i32 1)  ; yield
   ret void
 }

@@ -26,7 +26,7 @@
 
 ; Four classes to each power of two, so that a slowly growing size seldom needs a new block.
 ; Returns the class, which is below 256, and its size in bytes.
-define internal { i64, i64 } @size_class(i64 %bytes) nounwind {
+define internal { i64, i64 } @size_class(i64 %bytes) #0 {
   %last = sub i64 %bytes, 1
   %zeros = call i64 @llvm.ctlz.i64(i64 %last, i1 true)
   %shift = sub i64 61, %zeros
@@ -42,7 +42,7 @@ define internal { i64, i64 } @size_class(i64 %bytes) nounwind {
 
 ; Memory from the system, or null. From 2 MiB up, `bytes` is a multiple of the page size, and the
 ; memory is a mapping of its own, aligned for huge pages.
-define internal ptr @acquire_memory(i64 %bytes) nounwind {
+define internal ptr @acquire_memory(i64 %bytes) #0 {
 start:
   %result = alloca ptr
   %is_large = icmp uge i64 %bytes, u0x200000
@@ -79,7 +79,7 @@ failed:
 }
 
 ; Gives the block in a slot's word back to the system. The word may be 0.
-define internal void @discard(i64 %word) nounwind {
+define internal void @discard(i64 %word) #0 {
 start:
   %is_empty = icmp eq i64 %word, 0
   br i1 %is_empty, label %done, label %measure
@@ -103,7 +103,7 @@ done:
   ret void
 }
 
-define internal ptr @block_in(i64 %word) nounwind {
+define internal ptr @block_in(i64 %word) #0 {
   %shifted = lshr i64 %word, 2
   %address = and i64 %shifted, -64
   %block = inttoptr i64 %address to ptr
@@ -111,7 +111,7 @@ define internal ptr @block_in(i64 %word) nounwind {
 }
 
 ; The slot with the smallest class that is at least `least`, if there is one. Empty is class 0.
-define internal i64 @smallest_slot(ptr %heap, i64 %least) nounwind {
+define internal i64 @smallest_slot(ptr %heap, i64 %least) #0 {
 start:
   br label %scan
 
@@ -135,7 +135,7 @@ done:
 }
 
 ; A kept block of `class` or up to twice its size, or null.
-define internal ptr @reuse(ptr %heap, i64 %class) nounwind {
+define internal ptr @reuse(ptr %heap, i64 %class) #0 {
 start:
   br label %look
 
@@ -162,7 +162,7 @@ none:
 }
 
 ; A block with room for `bytes` of data, or null.
-define internal ptr @new_block(ptr %heap, i64 %bytes) nounwind {
+define internal ptr @new_block(ptr %heap, i64 %bytes) #0 {
 start:
   %is_possible = icmp ult i64 %bytes, u0x800000000000
   br i1 %is_possible, label %classify, label %failed
@@ -209,7 +209,7 @@ failed:
 
 ; Takes back a block that is in no run's list, given its data. Any thread may call this at any time.
 ; When the slots are full the smallest block goes, as it is the cheapest to replace.
-define internal void @recycle(ptr %data) nounwind {
+define internal void @recycle(ptr %data) #0 {
 start:
   %block = getelementptr %Block, ptr %data, i64 -1
   %heap.at = getelementptr %Block, ptr %block, i64 0, i32 2
@@ -255,14 +255,14 @@ done:
   ret void
 }
 
-define internal void @empty_slot(ptr %heap, i64 %slot) nounwind {
+define internal void @empty_slot(ptr %heap, i64 %slot) #0 {
   %word.at = getelementptr i64, ptr %heap, i64 %slot
   %word = atomicrmw xchg ptr %word.at, i64 0 acquire
   call void @discard(i64 %word)
   ret void
 }
 
-define internal void @empty_heap(ptr %heap) nounwind {
+define internal void @empty_heap(ptr %heap) #0 {
 start:
   br label %each
 
@@ -278,7 +278,7 @@ done:
 }
 
 ; Counts a run, and empties one slot, in rotation, if it has lain unused.
-define internal void @age_heap(ptr %heap) nounwind {
+define internal void @age_heap(ptr %heap) #0 {
 start:
   %runs.at = getelementptr %Heap, ptr %heap, i64 0, i32 2
   %runs = atomicrmw add ptr %runs.at, i64 1 monotonic
@@ -298,7 +298,7 @@ done:
 }
 
 ; A heap with one reference, which `@close_heap` gives up. Null if there is no memory.
-define internal ptr @open_heap() nounwind {
+define internal ptr @open_heap() #0 {
 start:
   %bytes = ptrtoint ptr getelementptr (%Heap, ptr null, i64 1) to i64
   %heap = call ptr @calloc(i64 1, i64 %bytes)
@@ -314,7 +314,7 @@ done:
   ret ptr %heap
 }
 
-define internal void @close_heap(ptr %heap) nounwind {
+define internal void @close_heap(ptr %heap) #0 {
   %closed.at = getelementptr %Heap, ptr %heap, i64 0, i32 4
   store atomic i64 1, ptr %closed.at monotonic, align 8
   call void @empty_heap(ptr %heap)
@@ -322,7 +322,7 @@ define internal void @close_heap(ptr %heap) nounwind {
   ret void
 }
 
-define internal void @drop_reference(ptr %heap) nounwind {
+define internal void @drop_reference(ptr %heap) #0 {
 start:
   %references.at = getelementptr %Heap, ptr %heap, i64 0, i32 3
   %references = atomicrmw sub ptr %references.at, i64 1 acq_rel

@@ -5,7 +5,7 @@
 
 declare i32 @madvise(ptr, i64, i32)
 
-define internal void @advise_huge_pages(ptr %start, i64 %bytes) nounwind {
+define internal void @advise_huge_pages(ptr %start, i64 %bytes) #0 {
   call i32 @madvise(ptr %start, i64 %bytes, i32 14)  ; MADV_HUGEPAGE
   ret void
 }

@@ -38,8 +38,7 @@
 @pool_size = internal global i64 1      ; the workers, and the caller
 @pool_limit = internal global i64 1024
 
-define internal i32 @parallel_for(ptr %run, ptr %task, ptr %arguments, i64 %count, i64 %threads)
-    nounwind {
+define internal i32 @parallel_for(ptr %run, ptr %task, ptr %arguments, i64 %count, i64 %threads) #0 {
 start:
   %stop.at = getelementptr %Run, ptr %run, i64 0, i32 10
   %cancelled.at = getelementptr %Run, ptr %run, i64 0, i32 5
@@ -85,7 +84,7 @@ finished:
 }
 
 ; Posts a job for `team` threads, works on it, and waits for those that joined.
-define internal void @share(ptr %run, ptr %task, ptr %arguments, i64 %count, i64 %team) nounwind {
+define internal void @share(ptr %run, ptr %task, ptr %arguments, i64 %count, i64 %team) #0 {
 start:
   br label %deal
 
@@ -148,7 +147,7 @@ done:
 
 ; Runs tasks of the open job until none is left or the run stops. A range never grows, so one
 ; round of the seats is enough.
-define internal void @work(i64 %thread, i64 %team) nounwind {
+define internal void @work(i64 %thread, i64 %team) #0 {
 start:
   %run = load atomic ptr, ptr getelementptr (%Job, ptr @job, i64 0, i32 1) monotonic, align 8
   %task = load ptr, ptr getelementptr (%Job, ptr @job, i64 0, i32 2)
@@ -213,7 +212,7 @@ done:
 
 ; One step of a busy wait; returns `spins` + 1. After the first few microseconds it offers the core
 ; to other threads, as the one it waits for may need it.
-define internal i64 @spin(i64 %spins) nounwind {
+define internal i64 @spin(i64 %spins) #0 {
 start:
   %next = add i64 %spins, 1
   %is_early = icmp ult i64 %spins, 256
@@ -230,7 +229,7 @@ yield:
 
 ; Starts workers until there are `wanted` threads, or the system refuses one. Returns how many
 ; threads to use.
-define internal i64 @hire(i64 %wanted) nounwind {
+define internal i64 @hire(i64 %wanted) #0 {
 start:
   %attributes = alloca [16 x i64]
   %handle = alloca ptr
@@ -275,7 +274,7 @@ done:
 }
 
 ; A worker's whole life.
-define internal ptr @worker(ptr %number) nounwind {
+define internal ptr @worker(ptr %number) #0 {
 start:
   %thread = ptrtoint ptr %number to i64
   %joined.at = getelementptr %Seat, ptr @seats, i64 %thread, i32 1
@@ -302,7 +301,7 @@ leave:
 }
 
 ; The posted ticket, if it is not `previous` and its job has a place for this thread. Otherwise 0.
-define internal i64 @new_ticket(i64 %thread, i64 %previous) nounwind {
+define internal i64 @new_ticket(i64 %thread, i64 %previous) #0 {
   %ticket = load atomic i64, ptr @job seq_cst, align 8
   %team = and i64 %ticket, u0xFFFF
   %has_place = icmp ult i64 %thread, %team
@@ -314,7 +313,7 @@ define internal i64 @new_ticket(i64 %thread, i64 %previous) nounwind {
 
 ; Waits for a new ticket. The worker spins for 0.2 ms, which bridges the gap between two calls in a
 ; loop, or for 5 ms within a run, after which a wake-up costs next to nothing. Then it sleeps.
-define internal i64 @await_job(i64 %thread, i64 %previous) nounwind {
+define internal i64 @await_job(i64 %thread, i64 %previous) #0 {
 start:
   br label %awake
 
@@ -346,7 +345,7 @@ found:
   ret i64 %ticket
 }
 
-define internal void @sleep_until_woken(i64 %thread, i64 %previous) nounwind {
+define internal void @sleep_until_woken(i64 %thread, i64 %previous) #0 {
 start:
   %asleep.at = getelementptr %Seat, ptr @seats, i64 %thread, i32 2
   %mutex = getelementptr %Seat, ptr @seats, i64 %thread, i32 4
@@ -369,7 +368,7 @@ rise:
   ret void
 }
 
-define internal void @wake(i64 %thread) nounwind {
+define internal void @wake(i64 %thread) #0 {
 start:
   %asleep.at = getelementptr %Seat, ptr @seats, i64 %thread, i32 2
   %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
@@ -390,7 +389,7 @@ done:
 }
 
 ; Tells the workers that `run` has no more jobs for them.
-define internal void @dismiss_workers(ptr %run) nounwind {
+define internal void @dismiss_workers(ptr %run) #0 {
 start:
   %run.at = getelementptr %Job, ptr @job, i64 0, i32 1
   %latest = load atomic ptr, ptr %run.at monotonic, align 8
@@ -407,7 +406,7 @@ done:
 
 ; For the child of a fork, which has none of the workers and none of the other callers. `@hire`
 ; sets each seat up afresh, so it does not matter what state they left.
-define internal void @forget_workers() nounwind {
+define internal void @forget_workers() #0 {
   store i64 0, ptr @job
   store ptr null, ptr getelementptr (%Job, ptr @job, i64 0, i32 1)
   store i64 0, ptr @taken

@@ -45,7 +45,7 @@ declare i32 @PyArray_SetBaseObject(ptr, ptr)
 ; Runs a model on a list of contiguous, aligned arrays of the right dtypes. Times are in
 ; nanoseconds. Returns a tuple of arrays, or the list [status, message, detail, detail], or null
 ; with the exception that a signal handler raised.
-define internal ptr @python_run(ptr %binding, ptr %arrays, i64 %timeout, i64 %signal_interval) nounwind {
+define internal ptr @python_run(ptr %binding, ptr %arrays, i64 %timeout, i64 %signal_interval) #0 {
 start:
   %call = alloca %Call
   %input_count.at = getelementptr %Model, ptr %binding, i64 0, i32 4
@@ -108,7 +108,7 @@ failed:
   ret ptr %failure
 }
 
-define internal void @set_alarm(ptr %call, i64 %time) nounwind {
+define internal void @set_alarm(ptr %call, i64 %time) #0 {
   %alarm.at = getelementptr %Run, ptr %call, i64 0, i32 11
   %deadline.at = getelementptr %Call, ptr %call, i64 0, i32 1
   %interval.at = getelementptr %Call, ptr %call, i64 0, i32 2
@@ -122,7 +122,7 @@ define internal void @set_alarm(ptr %call, i64 %time) nounwind {
 
 ; Cancels at the deadline. Before it, lets Python run its signal handlers, and cancels if one
 ; raises, as the one for Ctrl-C does.
-define internal i1 @on_alarm(ptr %call, i64 %time) nounwind {
+define internal i1 @on_alarm(ptr %call, i64 %time) #0 {
 start:
   %deadline.at = getelementptr %Call, ptr %call, i64 0, i32 1
   %deadline = load i64, ptr %deadline.at
@@ -147,8 +147,7 @@ cancel:
   ret i1 true
 }
 
-define internal void @describe_arrays(ptr %binding, ptr %arrays, ptr %tensors, i64 %count)
-    nounwind {
+define internal void @describe_arrays(ptr %binding, ptr %arrays, ptr %tensors, i64 %count) #0 {
 start:
   %codes.at = getelementptr %Binding, ptr %binding, i64 0, i32 1
   %header.at = getelementptr %Binding, ptr %binding, i64 0, i32 3
@@ -189,7 +188,7 @@ done:
 }
 
 ; A tuple of arrays that own the outputs. On failure, null, with every output recycled.
-define internal ptr @wrap_outputs(ptr %binding, ptr %tensors, i64 %count) nounwind {
+define internal ptr @wrap_outputs(ptr %binding, ptr %tensors, i64 %count) #0 {
 start:
   %dtypes.at = getelementptr %Binding, ptr %binding, i64 0, i32 2
   %dtypes = load ptr, ptr %dtypes.at
@@ -226,7 +225,7 @@ done:
 }
 
 ; An array whose base is a capsule that recycles the data. On failure, null, with the data recycled.
-define internal ptr @wrap_tensor(ptr %tensor, ptr %dtype) nounwind {
+define internal ptr @wrap_tensor(ptr %tensor, ptr %dtype) #0 {
 start:
   %data = load ptr, ptr %tensor
   %owner = call ptr @PyCapsule_New(ptr %data, ptr null, ptr @recycle_capsule)
@@ -256,7 +255,7 @@ no_owner:
   ret ptr null
 }
 
-define internal void @recycle_capsule(ptr %capsule) nounwind {
+define internal void @recycle_capsule(ptr %capsule) #0 {
   %data = call ptr @PyCapsule_GetPointer(ptr %capsule, ptr null)
   call void @recycle(ptr %data)
   ret void

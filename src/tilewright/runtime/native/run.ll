@@ -4,7 +4,7 @@
 
 ; Calls the entry. On success each output's data is the caller's, to give to `@recycle`. Every
 ; other block is taken back. `run` is zeros, but for any alarm.
-define internal i32 @run_model(ptr %run, ptr %model, ptr %inputs, ptr %outputs) nounwind {
+define internal i32 @run_model(ptr %run, ptr %model, ptr %inputs, ptr %outputs) #0 {
 start:
   %weights.at = getelementptr %Model, ptr %model, i64 0, i32 1
   %threads.at = getelementptr %Model, ptr %model, i64 0, i32 2
@@ -66,7 +66,7 @@ done:
   ret i32 %status
 }
 
-define internal ptr @allocate(ptr %run, i64 %bytes) nounwind {
+define internal ptr @allocate(ptr %run, i64 %bytes) #0 {
 start:
   %model.at = getelementptr %Run, ptr %run, i64 0, i32 8
   %model = load ptr, ptr %model.at
@@ -88,7 +88,7 @@ failed:
   ret ptr null
 }
 
-define internal void @release(ptr %run, ptr %data) nounwind {
+define internal void @release(ptr %run, ptr %data) #0 {
 start:
   %is_null = icmp eq ptr %data, null
   br i1 %is_null, label %done, label %take_back
@@ -103,7 +103,7 @@ done:
 }
 
 ; Removes a block from its run's list.
-define internal void @untrack(ptr %data) nounwind {
+define internal void @untrack(ptr %data) #0 {
   %block = getelementptr %Block, ptr %data, i64 -1
   %link.at = getelementptr %Block, ptr %block, i64 0, i32 1
   %link = load ptr, ptr %link.at
@@ -113,7 +113,7 @@ define internal void @untrack(ptr %data) nounwind {
 }
 
 ; Points `link` at a block, which may be null, and the block back at `link`.
-define internal void @link_block(ptr %link, ptr %block) nounwind {
+define internal void @link_block(ptr %link, ptr %block) #0 {
 start:
   store ptr %block, ptr %link
   %is_null = icmp eq ptr %block, null
@@ -129,7 +129,7 @@ done:
 }
 
 ; Called between tasks. Cancels the run if its alarm is due and says so.
-define internal void @watch_clock(ptr %run) nounwind {
+define internal void @watch_clock(ptr %run) #0 {
 start:
   %alarm.at = getelementptr %Run, ptr %run, i64 0, i32 11
   %alarm = load i64, ptr %alarm.at
@@ -160,7 +160,7 @@ done:
 }
 
 ; Nanoseconds on a monotonic clock. Both systems read it without entering the kernel.
-define internal i64 @now() nounwind {
+define internal i64 @now() #0 {
   %time = alloca [2 x i64]
   %clock = load i32, ptr @monotonic_clock
   call i32 @clock_gettime(i32 %clock, ptr %time)

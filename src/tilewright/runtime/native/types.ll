@@ -1,7 +1,7 @@
 ; The records that the runtime's files share, and all that they need from the C library.
 ;
-; The files of this folder are joined into one module: this one, the three that follow it in
-; `native.CORE`, one for the architecture, one for the system, and one for the caller's language.
+; The files of this folder are joined into one module: those of `native.CORE`, one for the
+; architecture, one for the system, and one for the caller's language.
 ; `%name.at` is the address of the field `name`. Statuses are those of `abi.Status`.
 
 %Tensor = type { ptr, i32, i32, [16 x i64] }  ; `abi.Tensor`: data, dtype, rank, sizes
@@ -34,6 +34,9 @@
   i64,        ; 11 alarm: the time at which to call `on_alarm`, or 0 for never
   ptr         ; 12 on_alarm: i1 (run, now). It says whether to cancel, and may set the next alarm.
 }
+
+; The runtime uses none of the model's CPU features, so that it can report that one is missing.
+attributes #0 = { nounwind "target-features"="" }
 
 declare ptr @calloc(i64, i64)
 declare i32 @posix_memalign(ptr, i64, i64)

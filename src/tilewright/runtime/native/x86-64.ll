@@ -4,7 +4,7 @@
 @default_float_mode = internal constant i64 u0x1F80
 
 ; Sets the mode, and returns the one it replaced.
-define internal i64 @swap_float_mode(i64 %mode) nounwind {
+define internal i64 @swap_float_mode(i64 %mode) #0 {
   %register = alloca i32
   call void @llvm.x86.sse.stmxcsr(ptr %register)
   %old = load i32, ptr %register
@@ -15,7 +15,7 @@ define internal i64 @swap_float_mode(i64 %mode) nounwind {
   ret i64 %replaced
 }
 
-define internal void @spin_hint() nounwind {
+define internal void @spin_hint() #0 {
   call void @llvm.x86.sse2.pause()
   ret void
 }

@@ -1,0 +1,46 @@
+"""The C export: an object file, a header and the weights, for any target from any host."""
+
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright.codegen.machine import emit_object
+from tilewright.errors import Error
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.files import Chunk, write_atomically
+from tilewright.shipping import interface
+from tilewright.targets import Target
+
+
+def export(
+    executable: Executable, llvm_text: str, target: Target, folder: Path, name: str
+) -> list[Path]:
+    """Writes `name`.o, `name`.h and `name`.weights, and returns their paths.
+
+    `llvm_text` is what the executable's code was compiled from. Every global symbol starts with
+    `name`, so several models link into one program.
+    """
+    interface.check_name(name)
+    entry = f"{name}_entry"
+    runtime = interface.runtime_source(executable, name, entry)
+    code = emit_object([runtime, _renamed(llvm_text, executable.entry, entry)], target)
+    files: dict[Path, list[Chunk]] = {
+        folder / f"{name}.weights": interface.weights_file(executable),
+        folder / f"{name}.o": [code],
+        folder / f"{name}.h": [interface.header(executable, name).encode()],
+    }
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"the folder {folder} cannot be made: {error.strerror}") from None
+    for path, chunks in files.items():
+        write_atomically(path, chunks)
+    return list(files)
+
+
+def _renamed(text: str, old: str, new: str) -> str:
+    """The module, with its entry under a new name that a shared library does not export."""
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        entry = module.get_function(old)
+        entry.name, entry.visibility = new, "hidden"
+        return str(module)

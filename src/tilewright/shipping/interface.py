@@ -1,0 +1,95 @@
+"""The C interface of a model: its header, its weights file, and the runtime behind the header."""
+
+import json
+import re
+from collections.abc import Iterable
+from importlib import resources
+from string import Template
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.runtime import abi, cpu, native
+from tilewright.runtime.executable import Executable, TensorSpec
+from tilewright.runtime.files import Chunk
+from tilewright.shipping.features import feature_check
+
+_PLATFORMS = {triple: platform for platform, triple in cpu.TRIPLES.items()}
+_PIECE = 1 << 20
+
+
+def platform_of(executable: Executable) -> tuple[str, str]:
+    """The architecture and the system."""
+    return _PLATFORMS[executable.triple]
+
+
+def read_part(file: str) -> str:
+    return (resources.files("tilewright.shipping") / "c" / file).read_text("utf-8")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise Error(f"the name {name!r} must be a letter followed by letters, digits or '_'")
+    if name.partition("_")[0] in ("pthread", "timer"):
+        raise Error(f"the name {name!r} would clash with functions of the C library")
+
+
+def header(executable: Executable, name: str) -> str:
+    codes = abi.DTYPE_CODES.items()
+    return Template(read_part("header.h")).substitute(
+        name=name,
+        triple=executable.triple,
+        features=" ".join(sorted(executable.features)),
+        inputs=_listing(executable.inputs),
+        outputs=_listing(executable.outputs),
+        input_count=len(executable.inputs),
+        output_count=len(executable.outputs),
+        dtypes=",\n".join(f"  TILEWRIGHT_{str(dtype).upper()} = {code}" for dtype, code in codes),
+        max_rank=abi.MAX_RANK,
+    )
+
+
+def _listing(specs: Iterable[TensorSpec]) -> str:
+    """Names are quoted in ASCII and never end a line, so none can get out of its comment."""
+    lines = [
+        f"//   {i}: {json.dumps(spec.name)} {spec.dtype} {json.dumps(spec.shape)}"
+        for i, spec in enumerate(specs)
+    ]
+    return "\n".join(lines) or "//   none"
+
+
+def weights_file(executable: Executable) -> list[Chunk]:
+    """The weights, and zeros up to the next multiple of 64, so that the file is never empty."""
+    return [executable.weights.data, bytes(abi.ALIGNMENT - executable.weights.size % abi.ALIGNMENT)]
+
+
+def checksum(executable: Executable) -> tuple[int, int]:
+    """Of the weights file: the sum of its 32-bit words, and the sum of its running values."""
+    weights, padding = weights_file(executable)
+    whole = len(weights) - len(weights) % _PIECE
+    pieces = [weights[start : start + _PIECE] for start in range(0, whole, _PIECE)]
+    total = totals = 0
+    for piece in [*pieces, b"".join([weights[whole:], padding])]:
+        running = np.frombuffer(piece, "<u4").cumsum(dtype=np.uint64)
+        totals += total * len(running) + int(running.sum())
+        total += int(running[-1])
+    return total % 2**64, totals % 2**64
+
+
+def runtime_source(executable: Executable, name: str, entry: str) -> str:
+    """LLVM IR that defines the header's functions, and calls the model by the symbol `entry`."""
+    architecture, system = platform_of(executable)
+    size = sum(map(len, weights_file(executable)))
+    total, totals = checksum(executable)
+    counts = f"i64 {len(executable.inputs)}, i64 {len(executable.outputs)}, i64 {size}"
+    parts = [
+        native.core_source(architecture, system),
+        read_part("api.ll").replace("PREFIX", name),
+        read_part(f"{system}.ll"),
+        read_part("cpuid.ll") if architecture == "x86-64" else "",
+        feature_check(executable.features, system),
+        f"declare i32 @{entry}(ptr, ptr, ptr, ptr)",
+        "@description = internal constant %Description "
+        f"{{ ptr @{entry}, {counts}, [2 x i64] [i64 {total}, i64 {totals}] }}",
+    ]
+    return "\n".join(parts)

@@ -1,0 +1,114 @@
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.runtime.probe import FIRST_WEIGHT, WEIGHT, executable, plan
+from tilewright.runtime.model import Model
+from tilewright.shipping import cache
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compiles(*material, meanwhile=lambda: None):
+    """Whether the material misses the cache. The model must work either way."""
+    calls = []
+
+    def compile():
+        calls.append(meanwhile())
+        return executable()
+
+    assert Model(cache.cached(material, compile), 1)(plan())[0, FIRST_WEIGHT] == WEIGHT
+    return bool(calls)
+
+
+def test_only_the_same_material_and_compiler_hit(folder, monkeypatch):
+    assert compiles(b"ab", "c")
+    assert not compiles(b"ab", "c")
+    assert compiles(b"a", "bc")
+    assert folder.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(cache, "_compiler_digest", lambda: b"edited")
+    assert compiles(b"ab", "c")
+
+
+def test_a_file_counts_by_all_of_its_content(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_PIECE", 16)
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.write_bytes(bytes(100))
+    second.write_bytes(bytes(100))
+    assert compiles(first) and not compiles(second)
+    first.write_bytes(bytes(99) + b"1")
+    assert compiles(first)
+    assert compiles(tmp_path / "absent") and compiles(tmp_path)
+
+
+@pytest.mark.parametrize("location", ["weights.bin", "é" * 100])
+def test_external_data_counts(tmp_path, location):
+    weights = onnx.numpy_helper.from_array(np.ones(1000, np.float32), "w")
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [weights]))
+    path = tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, location=location)
+    assert compiles(path) and not compiles(path)
+    (tmp_path / location).write_bytes(bytes(4000))
+    assert compiles(path)
+
+
+def test_a_model_that_changes_during_its_compile_is_not_kept(tmp_path):
+    path = tmp_path / "model"
+    path.write_text("old")
+    assert compiles(path, meanwhile=lambda: path.write_text("newer"))
+    path.write_text("old")
+    assert compiles(path)
+
+
+def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch):
+    compiles("a")
+    compiles("b")
+    entries = list(folder.iterdir())
+    mine, abandoned = folder / "mine.tw", folder / ".tilewright-0.partial"
+    for file in (mine, abandoned, *entries):
+        file.touch()
+        os.utime(file, (1, 1))
+    monkeypatch.setattr(cache, "SIZE_LIMIT", 2 * entries[0].stat().st_size + 100)
+    assert not compiles("a") and compiles("c")
+    assert not compiles("a") and compiles("b")
+    assert mine.exists() and not abandoned.exists()
+
+
+def test_a_damaged_entry_warns_and_is_replaced(folder):
+    compiles("a")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1] + b"x")
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        assert compiles("a")
+    assert not compiles("a")
+
+
+@pytest.mark.parametrize("fault", ["no folder", "shared", "full"])
+def test_an_unusable_cache_warns_once_and_compiles(folder, monkeypatch, fault):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    if fault == "no folder":
+        folder.touch()
+    elif fault == "shared":
+        compiles("a")
+        folder.chmod(0o777)
+    else:
+        monkeypatch.setattr("pathlib.Path.replace", full)
+    with pytest.warns(RuntimeWarning, match="compile cache") as caught:
+        assert compiles("a") and compiles("a")
+    assert len(caught) == 1
+
+
+def test_writers_readers_and_evictions_may_race(monkeypatch):
+    monkeypatch.setattr(cache, "SIZE_LIMIT", 50_000)
+    with warnings.catch_warnings(action="error"), ThreadPoolExecutor(4) as pool:
+        assert any(list(pool.map(lambda i: compiles(str(i % 5)), range(100))))
