@@ -99,7 +99,9 @@ def activation(b: Builder, root: Node, anchor: Node) -> Node | None:
     if curve is None or root is anchor:
         return None
     plain = Reader(frame)
-    if not any(any(_gates(plain, product, curve)) for product, _ in plain.factorings()):
+    factors = plain.product(frame.top).tensors
+    sums = [plain.terms(factor) for factor in factors]
+    if not any(curve in term.powers for terms in sums for term in terms):
         return None
     (u,) = frame.operands(curve)
     gate = fn.ERF if applies(anchor, fn.ERF) else fn.SIGMOID
@@ -122,4 +124,6 @@ def activation(b: Builder, root: Node, anchor: Node) -> Node | None:
                 return reader.assemble(b, raised, Product(1.0, rest.without(x).powers), others)
     if misses:
         raise misses[0]
+    if gate is fn.ERF and len(factors) > 1:
+        raise NearMissError("not a gelu: it should multiply x by 1 + erf of a multiple of x")
     return None

@@ -7,6 +7,7 @@ reshapes and transposes between the steps have no effect on the match.
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Softmax
+from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import coordinate, regroup
 from tilewright.ir.sizes import product, symbols_in
@@ -73,7 +74,8 @@ def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Nod
     if softmax is None:
         return None
     scores = Frame(frame.viewed_like(b, softmax, anchor.operands[0]), keep_casts=True)
-    products = [x for x in scores.parts(scores.top) if isinstance(x.node.op, ops.MatMul)]
+    parts = scores.parts(scores.top)
+    products = [x for x in parts if isinstance(x.node.op, ops.MatMul) and x.node.dtype in FLOATS]
     if not products:
         return None
     if not _along_keys(frame, softmax):

@@ -9,12 +9,18 @@ from tilewright.ir.dtypes import BF16, F16, F32, F64
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.passes.raising.frames import Element, Frame, widens
+from tilewright.passes.simplify.arithmetic import holds_exactly
 from tilewright.rewrite.patterns import applies
 
 
 def _uncast(frame: Frame, element: Element) -> Element:
-    """Probabilities may stay in their working type. A cast to 8 bits is a quantisation."""
+    """Skips casts that lose no more than the second product's operand type does.
+
+    The probabilities stay in their working type instead. A cast to 8 bits is a quantisation.
+    """
     while isinstance(element.node.op, ops.Cast) and element.node.dtype in (F16, BF16, F32, F64):
+        if not (widens(element.node) or holds_exactly(element.node.dtype, frame.root.dtype)):
+            break
         (element,) = frame.operands(element)
     return element
 

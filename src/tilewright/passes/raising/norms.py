@@ -74,6 +74,10 @@ class _Moments:
                 yield factor, k
 
 
+def _is_reduction(factor: Factor) -> bool:
+    return isinstance(factor, Element) and isinstance(factor.node.op, ops.Reduce)
+
+
 def _terms(reader: Reader, factor: Factor) -> Iterator[Product]:
     """The terms of `factor`, with `v` for `max(v, 0)`, as a variance is never negative."""
     for term in reader.terms(factor):
@@ -108,6 +112,8 @@ def _raise_norm(b: Builder, moments: _Moments, total: Element, centred: bool) ->
             raise NearMissError(f"not {name}: epsilon is added outside the root")
         terms = list(_terms(reader, divisor))
         statistic = tuple(term for term in terms if term.tensors)
+        if not all(any(map(_is_reduction, term.tensors)) for term in statistic):
+            raise NearMissError(f"not {name}: epsilon is not a constant")
         k = moments.variance(statistic) if centred else moments.mean_square(statistic)
         if k is None or k.coefficient < 0:
             continue
@@ -148,7 +154,7 @@ def norm(b: Builder, root: Node, anchor: Node) -> Node | None:
         return None  # There is no root, or it is a Euclidean length, which is not meant as a norm.
     parts = set(frame.parts(frame.top))
     inputs = [x for x in frame.parts(group.operand) if x in parts]
-    has_mean = sum(isinstance(part.node.op, ops.Reduce) for part in parts) > 1
+    has_mean = sum(map(_is_reduction, parts)) > 1
     misses = []
     for centred in (True, False) if has_mean else (False,):
         for x in inputs:

@@ -15,7 +15,7 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import coordinates, regroup
 from tilewright.ir.sizes import Size, symbols_in
 from tilewright.passes.raising.algebra import Product, Reader
-from tilewright.passes.raising.frames import LAYOUTS, Element, Frame
+from tilewright.passes.raising.frames import Element, Frame
 from tilewright.passes.raising.search import NearMissError, raises
 from tilewright.rewrite.patterns import op
 
@@ -42,8 +42,9 @@ def _are_sibling_slices(p: Element, q: Element) -> bool:
 
 def _origin(element: Element) -> Element:
     node, at = element
-    while isinstance(node.op, (ops.Slice, *LAYOUTS)):
-        node, at = node.operands[0], node.op.source_index(at, node.operands[0].shape)
+    while isinstance(node.op, ops.View):
+        at = node.op.source_index(at, node.operands[0].shape)
+        node = node.operands[0]
     return Element(node, at)
 
 

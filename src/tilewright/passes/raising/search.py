@@ -68,7 +68,7 @@ def _downstream(anchor: Node) -> Iterator[Node]:
 
 
 def apply_raiser(graph: Graph, raiser: Raiser) -> list[Remark]:
-    """Gives a remark for each raising, and one for each anchor that only came near."""
+    """Gives a remark for each raising, and the last miss of each anchor that only came near."""
     remarks = []
     for anchor in graph.nodes():
         if anchor.dtype in FLOATS and anchor in graph and raiser.anchor.fits(anchor):
@@ -90,7 +90,7 @@ def _raise_around(graph: Graph, raiser: Raiser, anchor: Node) -> list[Remark]:
             sources = merge_sources([anchor.sources, root.sources])
             missed.append(Remark(PASS_NAME, "missed", sources, str(miss)))
         graph.sweep()
-    return applied or missed[:1]
+    return applied or missed[-1:]
 
 
 def _replace(graph: Graph, root: Node, new: Node) -> list[Remark]:

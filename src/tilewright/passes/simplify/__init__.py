@@ -6,10 +6,10 @@ can. Common subexpressions and dead code need no rule: the graph never holds eit
 
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
-from tilewright.passes.simplify import arithmetic, views
+from tilewright.passes.simplify import arithmetic, reductions, views
 from tilewright.rewrite.driver import apply_rules
 
-RULES = [*arithmetic.rules, *views.rules]
+RULES = [*arithmetic.rules, *reductions.rules, *views.rules]
 
 
 def simplify(graph: Graph, context: Context) -> None:

@@ -132,17 +132,6 @@ def skip_exact_cast(b: Builder, node: Node) -> Node | None:
     return b.cast(x, node.dtype) if holds_exactly(inner.dtype, x.dtype) and not saturates else None
 
 
-@rules.on(ops.Reduce)
-def drop_trivial_reduction(b: Builder, node: Node) -> Node | None:
-    """A reduction of one element → a reshape, and of none → its identity"""
-    assert isinstance(node.op, ops.Reduce)
-    (x,) = node.operands
-    lengths = {x.shape[axis] for axis in node.op.axes}
-    if 0 in lengths:
-        return b.full(node.shape, node.op.combiner.identity(node.dtype), node.dtype)
-    return b.reshape(x, node.shape) if lengths <= {1} else None
-
-
 @rules.on(ops.MatMul)
 def drop_empty_product(b: Builder, node: Node) -> Node | None:
     """`[m, 0] @ [0, n]` → zeros"""
