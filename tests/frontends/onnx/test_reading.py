@@ -177,6 +177,7 @@ def test_one_error_lists_every_missing_operator():
         ("(float[2] x) => (y) { y = Softmax<axis = 1.5>(x) }", 18, "'axis' is not of type INT"),
         ("(float[2] x) => (y, z) { y, z = Relu(x) }", 18, "no output 1"),
         ("(float[2] x) => (y) { y = DepthToSpace<blocksize = 2>(x) }", 18, "malformed"),
+        ("(uint8[8] x) => (y) { y = Pack<bits = 9>(x) }", 29, "bits must be between"),
         (
             "() => (y) <int64[2] n = {4294967296, 4294967296}> { y = ConstantOfShape(n) }",
             18,

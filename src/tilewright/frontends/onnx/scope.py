@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, name_of, opsets_of
@@ -26,6 +27,8 @@ from tilewright.ir.sizes import bounds
 MAX_CALL_DEPTH = 32
 MAX_BYTES = 1 << 56
 
+_MALFORMED = (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError, InferenceError)
+
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
@@ -39,7 +42,7 @@ def located(place: str) -> Iterator[None]:
     except Error as error:
         error.args = (f"{place}: {error}",)
         raise
-    except (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError) as error:
+    except _MALFORMED as error:
         raise Error(f"{place}: it is malformed ({error})") from error
 
 
