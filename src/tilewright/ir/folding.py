@@ -90,7 +90,8 @@ def origin_of(node: Node, index: Index) -> tuple[Node, Index]:
     """Follows one element back through static views and concatenations."""
     while all(is_static(x.shape) for x in node.operands) and not node.op.symbols():
         if isinstance(node.op, View):
-            node, index = node.operands[0], node.op.source_index(index, node.operands[0].shape)
+            index = node.op.source_index(index, node.operands[0].shape)
+            node = node.operands[0]
         elif isinstance(node.op, Concat):
             axis, position = node.op.axis, list(ints(index))
             parts = iter(node.operands)
