@@ -97,7 +97,8 @@ each:
   br i1 %more, label %one, label %done
 one:
   store i64 %launch, ptr %arguments
-  %status = call i32 %parallel_for(ptr %context, ptr @task, ptr %arguments, i64 %tasks, i64 %threads)
+  %status = call i32 %parallel_for(
+      ptr %context, ptr @task, ptr %arguments, i64 %tasks, i64 %threads)
   %next = add i64 %launch, 1
   %is_ok = icmp eq i32 %status, 0
   br i1 %is_ok, label %each, label %stopped

@@ -1,6 +1,7 @@
 import struct
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ HOSTILE = TensorSpec('x\n#error "*/ ??/\\', np.dtype(np.int64), ("\n#error\\",))
 def export_probe(folder, name, target="host", **changes):
     machine = find_target(target)
     built = replace(executable(), triple=machine.triple, features=machine.features, **changes)
-    return export(built, TEXT, machine, folder, name)
+    return export(SimpleNamespace(executable=built, llvm=TEXT, target=machine), folder, name)
 
 
 @pytest.mark.parametrize(

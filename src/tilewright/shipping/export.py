@@ -4,26 +4,22 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from tilewright.codegen import Compiled
 from tilewright.codegen.machine import emit_object
 from tilewright.errors import Error
-from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import Chunk, write_atomically
 from tilewright.shipping import interface
-from tilewright.targets import Target
 
 
-def export(
-    executable: Executable, llvm_text: str, target: Target, folder: Path, name: str
-) -> list[Path]:
+def export(compiled: Compiled, folder: Path, name: str) -> list[Path]:
     """Writes `name`.o, `name`.h and `name`.weights, and returns their paths.
 
-    `llvm_text` is what the executable's code was compiled from. Every global symbol starts with
-    `name`, so several models link into one program.
+    Every global symbol starts with `name`, so several models link into one program.
     """
     interface.check_name(name)
-    entry = f"{name}_entry"
+    executable, entry = compiled.executable, f"{name}_entry"
     runtime = interface.runtime_source(executable, name, entry)
-    code = emit_object([runtime, _renamed(llvm_text, executable.entry, entry)], target)
+    code = emit_object([runtime, _renamed(compiled.llvm, executable.entry, entry)], compiled.target)
     files: dict[Path, list[Chunk]] = {
         folder / f"{name}.weights": interface.weights_file(executable),
         folder / f"{name}.o": [code],

@@ -38,7 +38,8 @@
 @pool_size = internal global i64 1      ; the workers, and the caller
 @pool_limit = internal global i64 1024
 
-define internal i32 @parallel_for(ptr %run, ptr %task, ptr %arguments, i64 %count, i64 %threads) #0 {
+define internal i32 @parallel_for(ptr %run, ptr %task, ptr %arguments, i64 %count,
+                                  i64 %threads) #0 {
 start:
   %stop.at = getelementptr %Run, ptr %run, i64 0, i32 10
   %cancelled.at = getelementptr %Run, ptr %run, i64 0, i32 5
