@@ -1,0 +1,24 @@
+"""MLIR on tensors: `text` parses it, `lowering` makes a graph of it, and `writer` prints it."""
+
+from os import PathLike
+from pathlib import Path
+
+from tilewright.errors import Error
+from tilewright.frontends.mlir.lowering import LOWERINGS, lower_module
+from tilewright.frontends.signature import Shapes
+from tilewright.ir.program import Program
+
+
+def read(source: str | PathLike[str], shapes: Shapes, function: str | None = None) -> Program:
+    """The named function of a file, or else `main`, or else the only public one."""
+    from tilewright.frontends.mlir.text.parser import parse_module  # Only reading needs xDSL.
+
+    try:
+        text = Path(source).read_text("utf-8-sig")
+    except OSError as error:
+        raise Error(f"{source}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Error(
+            f"{source}: not MLIR text in UTF-8 (mlir-opt turns bytecode into text)"
+        ) from None
+    return lower_module(parse_module(text, str(source), LOWERINGS), shapes, function)

@@ -1,0 +1,1 @@
+"""From text to the records of `syntax`. Only this package imports xDSL."""
