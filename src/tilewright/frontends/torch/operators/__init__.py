@@ -1,0 +1,23 @@
+"""The lowerings, by topic. Importing this package registers them."""
+
+from tilewright.frontends.torch.operators import (
+    arithmetic,
+    attention,
+    generators,
+    indexing,
+    layers,
+    reductions,
+    views,
+    windows,
+)
+
+__all__ = [
+    "arithmetic",
+    "attention",
+    "generators",
+    "indexing",
+    "layers",
+    "reductions",
+    "views",
+    "windows",
+]

@@ -1,0 +1,73 @@
+"""PyTorch's tensors as NumPy arrays, and the order in which they lie in memory. Nothing copies."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tilewright.errors import UnsupportedError
+from tilewright.ir.dtypes import ALL, Array, DType
+
+Tensor: TypeAlias = Any
+"""A real tensor, or one of the stand-ins with symbolic sizes that tracing leaves in a graph."""
+
+_TORCH_TYPES = {
+    dtype: getattr(torch, dtype.name)
+    for dtype in ALL
+    if hasattr(torch, dtype.name) and not dtype.name.endswith(("int2", "int4"))
+}
+_NUMPY_TYPES = {theirs: ours for ours, theirs in _TORCH_TYPES.items()}
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16}
+"""PyTorch and NumPy exchange the floats of `ml_dtypes` as integers."""
+
+
+def element_type(dtype: Any) -> DType:
+    if dtype not in _NUMPY_TYPES:
+        raise UnsupportedError(f"{dtype} tensors are not supported")
+    return _NUMPY_TYPES[dtype]
+
+
+def as_array(tensor: Tensor) -> Array:
+    dtype, tensor = element_type(tensor.dtype), tensor.detach()
+    array: Array = (
+        tensor.numpy()
+        if dtype.isbuiltin == 1
+        else tensor.view(_SAME_WIDTH[dtype.itemsize]).numpy().view(dtype)
+    )
+    return array
+
+
+def as_tensor(array: Array) -> Tensor:
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TORCH_TYPES[array.dtype])
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The permutation that makes `tensor` contiguous. None if it has gaps or repeats."""
+    long = [axis for axis, size in enumerate(tensor.shape) if not statically_known_true(size == 1)]
+    inner_first: list[int] = []
+    stride = 1
+    for _ in long:
+        unplaced = (axis for axis in reversed(long) if axis not in inner_first)
+        axis = next((a for a in unplaced if statically_known_true(tensor.stride(a) == stride)), -1)
+        if axis < 0:
+            return None
+        inner_first.append(axis)
+        stride = stride * tensor.shape[axis]
+    return tuple(inner_first.pop() if axis in long else axis for axis in range(tensor.ndim))
+
+
+def output_order(tensor: Tensor) -> tuple[int, ...]:
+    return memory_order(tensor) or tuple(range(tensor.ndim))
+
+
+def inverse(order: tuple[int, ...]) -> list[int]:
+    return [int(axis) for axis in np.argsort(order)]
+
+
+def spanned(tensor: Tensor) -> Tensor:
+    """The memory from the first element of `tensor` to its last, as a vector."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
