@@ -21,40 +21,75 @@ def download(repo: str, file: str, destination: Path) -> None:
     shutil.copyfile(hf_hub_download(repo, file), destination)
 
 
-def export_text_model(repo: str, loader: str, destination: Path) -> None:
-    """Export with a dynamic batch and length, and no key-value cache."""
+def pretrained(repo: str, loader: str) -> Any:
     import torch
     import transformers
+
+    return getattr(transformers, loader).from_pretrained(repo, dtype=torch.float32)
+
+
+def export(model: Any, examples: dict[str, Any], sizes: dict[int, str], destination: Path) -> None:
+    """Export the model's first output. `sizes` names the dynamic axes of every input."""
+    import torch
 
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.model = getattr(transformers, loader).from_pretrained(repo, dtype=torch.float32)
-            self.model.config.use_cache = False
+            self.model = model
 
-        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-            return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+        def forward(self, *inputs: Any) -> Any:
+            return self.model(**dict(zip(examples, inputs, strict=True)))[0]
 
-    ids = torch.arange(100, 118).reshape(2, 9)
-    mask = torch.ones_like(ids)
-    mask[1, 6:] = 0
-    sizes = {0: "batch", 1: "sequence"}
     torch.onnx.export(
         FirstOutput().eval(),
-        (ids, mask),
+        tuple(examples.values()),
         destination,
-        dynamic_shapes=(sizes, sizes),
+        dynamic_shapes=((sizes,) * len(examples),),
+        input_names=list(examples),
         output_names=["output"],
     )
 
 
+def export_text_model(repo: str, loader: str, destination: Path) -> None:
+    """Export with a dynamic batch and length, and no key-value cache."""
+    import torch
+
+    model = pretrained(repo, loader)
+    model.config.use_cache = False
+    ids = torch.arange(100, 118).reshape(2, 9)
+    mask = torch.ones_like(ids)
+    mask[1, 6:] = 0
+    examples = {"input_ids": ids, "attention_mask": mask}
+    export(model, examples, {0: "batch", 1: "sequence"}, destination)
+
+
+def export_classifier(repo: str, destination: Path) -> None:
+    """Export a classifier of 224x224 images, with a dynamic batch."""
+    import torch
+
+    model = pretrained(repo, "AutoModelForImageClassification")
+    export(model, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, destination)
+
+
+def export_speech_encoder(repo: str, destination: Path) -> None:
+    """Export the encoder of 30 seconds of mel spectrogram, with a dynamic batch."""
+    import torch
+
+    model = pretrained(repo, "AutoModel").get_encoder()
+    export(model, {"input_features": torch.zeros(2, 80, 3000)}, {0: "batch"}, destination)
+
+
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": partial(download, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "bert": partial(export_text_model, "google-bert/bert-base-uncased", "AutoModel"),
     "distilgpt2": partial(export_text_model, "distilbert/distilgpt2", "AutoModelForCausalLM"),
     "smollm2": partial(
         export_text_model, "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"
     ),
+    "resnet50": partial(export_classifier, "microsoft/resnet-50"),
+    "vit": partial(export_classifier, "google/vit-base-patch16-224"),
+    "whisper": partial(export_speech_encoder, "openai/whisper-tiny"),
 }
 
 
