@@ -231,6 +231,16 @@ class _Writer:
                 return self.let(f"shufflevector {type} {first}, {type} poison, {zeros}")
             case ir.Step():
                 return _lanes(range(result.shape[0]), "i64")
+            case ir.VectorScale():
+                return self.call(result, "@llvm.vscale.i64", [])
+            case ir.FirstLanes():
+                name = f"@llvm.get.active.lane.mask.{_suffix(result)}.i64"
+                return self.call(result, name, [("i64", "0"), *self.arguments(operands)])
+            case ir.Part(start):
+                name = f"@llvm.vector.extract.{_suffix(result)}.{_suffix(operands[0].type)}"
+                return self.call(result, name, [*self.arguments(operands), ("i64", str(start))])
+            case ir.Intrinsic(name):
+                return self.call(result, f"@{name}", self.arguments(operands))
             case ir.Extract(lane):
                 return self.let(f"extractelement {typed[0]}, i64 {lane}")
             case ir.Shuffle(lanes):

@@ -13,18 +13,21 @@ from tilewright.ir.sizes import Shape, ceil_div, ints
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """Cuts `[*batch, k, n]` into panels `[*batch, n/width, k, width]`, and pads the last with 0.
+    """Cuts `[*batch, k, n]` into panels `[*batch, n/width, k/ways, width*ways]`, padded with 0.
 
+    Each column has `ways` consecutive steps of K side by side, as widening products want them.
     It is not folded into a new constant, but evaluated straight into the model's weights.
     """
 
     width: int
+    ways: int = 1
     foldable = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         *batch, depth, columns = x.shape
-        return TensorType(x.dtype, (*batch, ceil_div(columns, self.width), depth, self.width))
+        panel = (ceil_div(depth, self.ways), self.width * self.ways)
+        return TensorType(x.dtype, (*batch, ceil_div(columns, self.width), *panel))
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
@@ -33,6 +36,12 @@ class Pack(Op):
         return packed
 
     def fill(self, packed: Array, x: Array) -> None:
+        for way in range(self.ways):
+            rows, places = x[..., way :: self.ways, :], packed[..., way :: self.ways]
+            self._fill_panels(places[..., : rows.shape[-2], :], rows)
+            places[..., rows.shape[-2] :, :] = 0
+
+    def _fill_panels(self, packed: Array, x: Array) -> None:
         whole, rest = divmod(x.shape[-1], self.width)
         panels = x[..., : whole * self.width].reshape(*x.shape[:-1], whole, self.width)
         packed[..., :whole, :, :] = panels.swapaxes(-2, -3)
@@ -43,19 +52,26 @@ class Pack(Op):
 
 @dataclass(frozen=True)
 class Unpack(View):
-    """The matrix of `columns` columns that a `Pack` holds."""
+    """The matrix of `columns` columns that a `Pack` holds, less `padding` rows of zeros."""
 
     columns: int
+    ways: int = 1
+    padding: int = 0
     foldable = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        return TensorType(x.dtype, (*x.shape[:-3], x.shape[-2], self.columns))
+        depth = x.shape[-2] * self.ways - self.padding
+        return TensorType(x.dtype, (*x.shape[:-3], depth, self.columns))
 
     def evaluate(self, *operands: Array) -> Array:
-        rows = operands[0].swapaxes(-2, -3)
-        return rows.reshape(*rows.shape[:-2], -1)[..., : self.columns]
+        *batch, panels, groups, length = operands[0].shape
+        width, depth = length // self.ways, groups * self.ways
+        split = operands[0].reshape(*batch, panels, groups, width, self.ways)
+        rows = np.moveaxis(split, (-4, -2), (-2, -1)).reshape(*batch, depth, panels * width)
+        return rows[..., : depth - self.padding, : self.columns]
 
     def source_index(self, index: Index, source: Shape) -> Index:
         *batch, row, column = index
-        return (*batch, column // source[-1], row, column % source[-1])
+        ways, width = self.ways, source[-1] // self.ways
+        return (*batch, column // width, row // ways, column % width * ways + row % ways)

@@ -67,7 +67,11 @@ class _Section:
         self.batch: Shape = self.result.shape[: self.batch_rank]
         self.rows = product(self.result.shape[self.batch_rank : -1])
 
-        height = target.product_tile[0]
+        self.instructions = {
+            x: target.product(self.dtype, self.a.dtype, x.operands[1].dtype) for x in self.products
+        }
+        ways = max(instruction.ways for instruction in self.instructions.values())
+        height = target.block_height(self.instructions[self.result])
         self.panels = Blocks(self.columns, self.width)
         units = maximum(product(self.batch) * self.panels.count, 1)
         # Rows are split no further than they must be, as each block reads all of the weights.
@@ -76,14 +80,15 @@ class _Section:
             self.rows, maximum(ceil_div(self.rows, MOST_ROWS), for_threads), height
         )
         self.most_rows = minimum(self.rows, MOST_ROWS + height)
-        self.depth_blocks = Blocks.even(self.depth, ceil_div(self.depth, MOST_DEPTH), UNROLL)
-        self.most_depth = minimum(self.depth, MOST_DEPTH)
+        deepest = MOST_DEPTH * ways
+        self.depth_blocks = Blocks.even(self.depth, ceil_div(self.depth, deepest), UNROLL * ways)
+        self.most_depth = minimum(self.depth, deepest)
         spare = units * self.row_blocks.count // (TASKS_PER_THREAD * THREADS)
         self.groups = Blocks(self.panels.count, minimum(maximum(spare, 1), MOST_PANELS))
         self.grid = (*self.batch, self.row_blocks.count, self.groups.count)
         self.tasks = product(self.grid)
         streamed = product(self.batch) * (self.rows + height) * (self.depth + 8) * self.columns
-        self.cycles = len(self.products) * streamed // target.lanes(self.dtype)
+        self.cycles = len(self.products) * streamed // (ways * target.lanes(self.dtype))
 
     def _matrix(self, node: Node, batch: Index) -> Matrix:
         """A or the result. The axes between `batch` and the last are its rows."""
@@ -121,14 +126,11 @@ class _Section:
         depth_count = maximum(self.depth_blocks.count, 1)
         with b.each(depth_count) as step:
             depth = self.depth_blocks.span(b, step)
-            a = left_block(
-                task,
-                self._matrix(self.a, batch),
-                rows,
-                depth,
-                (self.most_rows, self.most_depth),
-                dtype,
-            )
+            a, sides = self._matrix(self.a, batch), (self.most_rows, self.most_depth)
+            lefts = {
+                instruction: left_block(task, a, rows, depth, sides, dtype, instruction)
+                for instruction in dict.fromkeys(self.instructions.values())
+            }
             with b.each(panels) as p:
                 columns = self.panels.span(b, first + p)
                 blocks = {x: b.at(totals[x], p * block_size, dtype) for x in self.products}
@@ -143,8 +145,9 @@ class _Section:
                     following = self.products[i % len(self.products)].operands[1]
                     place = upcoming if i == len(self.products) else (first + p, depth[0])
                     ahead = self._packed_address(following, batch, *place)
-                    panel = self._panel(node.operands[1], batch, depth, columns, ahead)
-                    multiply(task, a, panel, blocks[node], dtype, rows[1], depth[1], step)
+                    panel = self._panel(node, batch, depth, columns, ahead)
+                    left = lefts[self.instructions[node]]
+                    multiply(task, left, panel, blocks[node], dtype, rows[1], depth[1], step)
                 with b.when(is_last_step):
                     result, most = self._matrix(self.result, batch), (self.most_rows, width)
                     self.epilogue.emit(task, result, rows, columns, most, blocks, dtype)
@@ -163,12 +166,13 @@ class _Section:
         )
 
     def _panel(
-        self, node: Node, batch: Index, depth: Span, columns: Span, ahead: Value | None
+        self, matmul: Node, batch: Index, depth: Span, columns: Span, ahead: Value | None
     ) -> Panel:
         task, dtype, width = self.task, self.dtype, self.width
+        node, instruction = matmul.operands[1], self.instructions[matmul]
         address = self._packed_address(node, batch, columns[0] // width, depth[0])
         if address is not None:
             return Panel(address, node.dtype, width, ahead)
-        address = task.scratch(dtype, self.most_depth * width)
-        stage_panel(task, self._right(node, batch), depth, columns, address, width, dtype)
-        return Panel(address, dtype, width)
+        address = task.scratch(dtype, ceil_div(self.most_depth, instruction.ways) * width)
+        source = self._right(node, batch)
+        return stage_panel(task, source, depth, columns, address, width, dtype, instruction)

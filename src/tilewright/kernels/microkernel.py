@@ -3,14 +3,22 @@
 A panel is `width` columns of B, one row after another. The product goes to scratch memory in the
 same layout, so that one function serves every kernel, and epilogues read it from the first cache.
 Each element is summed in the order of K, however the work is split.
+
+`dtype` is the type of the sums. Narrow operands are converted to it, unless the caller passes an
+`instruction` from `Target.product`. They are then laid out in `words`, and a block of K must start
+at a multiple of the instruction's ways, and end at one or at the end of K.
 """
 
 from dataclasses import dataclass
+from functools import partial
+from math import gcd
 
 from tilewright.ir.dtypes import DType, short_name
 from tilewright.ir.sizes import Size, ceil_div
-from tilewright.kernels.matrices import Matrix, Span, address_of, stage
+from tilewright.kernels import words
+from tilewright.kernels.matrices import Matrix, Span, address_of, transpose_block
 from tilewright.kernels.task import Task
+from tilewright.targets import Product, Target
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
 
@@ -25,22 +33,38 @@ class Left:
     address: Value
     stride: Size
     by_columns: bool
+    instruction: Product | None = None
+    """What it was laid out for. Any layout will do for the plain multiply-add."""
 
 
 def left_block(
-    task: Task, a: Matrix, rows: Span, depth: Span, most: tuple[Size, Size], dtype: DType
+    task: Task,
+    a: Matrix,
+    rows: Span,
+    depth: Span,
+    most: tuple[Size, Size],
+    dtype: DType,
+    instruction: Product | None = None,
 ) -> Left:
     """A block of `a` where it lies if that will do, or else a copy. `most` bounds its sides."""
-    layout = a.in_memory
-    if layout and a.node.dtype == dtype and 1 in (layout.row_stride, layout.column_stride):
-        stride = layout.column_stride if a.lies_by_columns else layout.row_stride
-        return Left(address_of(task, layout, rows[0], depth[0]), stride, a.lies_by_columns)
-    copy = task.scratch(dtype, most[0] * most[1])
+    instruction = instruction or task.target.product(dtype, dtype, dtype)
+    element, ways, layout = instruction.left, instruction.ways, a.in_memory
+    word = words.word_type(element, ways)
+    if layout and a.lies_by_columns and a.node.dtype == element and ways == 1:
+        address = address_of(task, layout, rows[0], depth[0])
+        return Left(address, layout.column_stride, True, instruction)
     if a.lies_by_columns:
-        stage(task, a.flipped, depth, rows, copy, most[0], dtype)
-        return Left(copy, most[0], True)
-    stage(task, a, rows, depth, copy, most[1], dtype)
-    return Left(copy, most[1], False)
+        copy = task.scratch(word, most[0] * ceil_div(most[1], ways))
+        words.interleave(task, a.flipped, depth, rows, copy, most[0], element, ways)
+        return Left(copy, most[0], True, instruction)
+    place = words.rows_in_place(task, a, rows, depth, element, ways)
+    place = place or words.stage_rows(task, a, rows, depth, most, element, ways)
+    if not instruction.scalable:
+        return Left(*place, False, instruction)
+    # A matrix unit loads whole columns, and cannot gather.
+    copy = task.scratch(word, most[0] * ceil_div(most[1], ways))
+    transpose_block(task, word, *place, copy, most[0], ceil_div(depth[1], ways), rows[1])
+    return Left(copy, most[0], True, instruction)
 
 
 @dataclass(frozen=True)
@@ -54,14 +78,22 @@ class Panel:
 
 
 def stage_panel(
-    task: Task, source: Matrix, depth: Span, columns: Span, to: Value, width: int, dtype: DType
-) -> None:
+    task: Task,
+    source: Matrix,
+    depth: Span,
+    columns: Span,
+    to: Value,
+    width: int,
+    dtype: DType,
+    instruction: Product | None = None,
+) -> Panel:
     """Spare columns are zeroed, as junk could be subnormal and so slow to multiply."""
-    b = task.b
+    b, instruction = task.b, instruction or Product.plain(dtype)
     if columns[1] != width:
-        with b.when(b.size(columns[1]) < width), b.each(depth[1]) as k:
+        with b.when(b.size(columns[1]) < width), b.each(ceil_div(depth[1], instruction.ways)) as k:
             b.store(b.constant(0, Type(dtype, (width,))), b.at(to, k * width, dtype))
-    stage(task, source, depth, columns, to, width, dtype)
+    words.interleave(task, source, depth, columns, to, width, instruction.right, instruction.ways)
+    return Panel(to, instruction.right, width)
 
 
 def multiply(
@@ -75,20 +107,21 @@ def multiply(
     resume: Size,
 ) -> None:
     """Overwrites `product` if `resume` is 0, and otherwise adds to it."""
-    b = task.b
-    variant = _Variant(dtype, panel.dtype, panel.width, a.by_columns, panel.upcoming is not None)
-    height = task.target.product_tile[0]
+    b, instruction = task.b, a.instruction or Product.plain(dtype)
+    prefetches = panel.upcoming is not None
+    variant = _Variant(instruction, panel.dtype, panel.width, a.by_columns, prefetches)
     if variant.name not in b.module:
-        variant.define(Builder(b.module, variant.name, [POINTER] * 4 + [INDEX] * 5), height)
+        variant.define(Builder(b.module, variant.name, [POINTER] * 4 + [INDEX] * 5), task.target)
     # Spread over all the tiles of the block, so that the memory system is never flooded.
-    pace = ceil_div(CACHE_LINE, b.let(ceil_div(rows, height)))
+    pace = ceil_div(CACHE_LINE, b.let(ceil_div(rows, task.target.block_height(instruction))))
     addresses = [a.address, panel.address, product, panel.upcoming or panel.address]
-    b.call(variant.name, [*addresses, *map(b.size, (a.stride, rows, depth, resume, pace))])
+    sizes = (a.stride, rows, ceil_div(depth, instruction.ways), resume, pace)
+    b.call(variant.name, [*addresses, *map(b.size, sizes)])
 
 
 @dataclass(frozen=True)
 class _Variant:
-    dtype: DType
+    instruction: Product
     panel_dtype: DType
     width: int
     by_columns: bool
@@ -96,58 +129,96 @@ class _Variant:
 
     @property
     def name(self) -> str:
-        types = f"{short_name(self.dtype)}_{short_name(self.panel_dtype)}"
-        return (
-            f"multiply_{types}_{self.width}" + "_t" * self.by_columns + "_ahead" * self.prefetches
-        )
+        types = "_".join(map(short_name, (self.instruction.left, self.panel_dtype)))
+        flags = {"t": self.by_columns, "ahead": self.prefetches, "za": self.instruction.scalable}
+        parts = [f"x{self.instruction.ways}"] * (self.instruction.ways > 1)
+        parts += [flag for flag, is_set in flags.items() if is_set]
+        return "_".join(["multiply", types, str(self.width), *parts])
 
-    def define(self, b: Builder, height: int) -> None:
-        rows = b.arguments[5]
-        upcoming = b.arguments[3]
-        whole = rows - b.arith("rem", rows, height)
-        (upcoming,) = b.fold(
-            0, whole, height, [upcoming], lambda row, x: [self._tile(b, row, height, UNROLL, x[0])]
-        )
-        # A tile of each lesser height, so that no FMA is wasted on rows that do not exist.
-        for rest in range(1, height):
-            with b.when(b.compare("eq", rows - whole, rest)):
-                self._tile(b, whole, rest, 1, upcoming)
+    def define(self, b: Builder, target: Target) -> None:
+        b.function.streaming = self.instruction.scalable
+        (self._cover_with_masks if self.instruction.scalable else self._cover_exactly)(b, target)
         b.finish()
 
-    def _tile(self, b: Builder, row: Value, height: int, unroll: int, upcoming: Value) -> Value:
-        """Multiplies `height` rows from `row` on, and says how far the prefetching has come."""
-        a, panel, product, _, stride, _, depth, resume, pace = b.arguments
-        type, width = Type(self.dtype, (height, self.width)), self.width
-        a = b.offset(a, row if self.by_columns else row * stride, self.dtype)
-        product = b.offset(product, row * width, self.dtype)
-        lines = -(-width * self.panel_dtype.itemsize // CACHE_LINE) if self.prefetches else 0
+    def _cover_exactly(self, b: Builder, target: Target) -> None:
+        """A tile of each lesser height, so that no FMA is wasted on rows that do not exist."""
+        upcoming, rows, dtype = b.arguments[3], b.arguments[5], self.instruction.result
+        height, registers = target.product_tile
+        widest = registers * target.lanes(dtype)
+        width = self.width if self.width <= widest else gcd(self.width, widest)
+
+        def strip(height: int, unroll: int, row: Value, carried: Values) -> Values:
+            tile = partial(self._tile, b, Type(dtype, (height, width)), unroll, row)
+            if width == self.width:
+                return tile(b.constant(0), carried)
+            return b.fold(0, self.width, width, carried, tile)
+
+        whole = rows - b.arith("rem", rows, height)
+        carried = b.fold(0, whole, height, [upcoming], partial(strip, height, UNROLL))
+        for rest in range(1, height):
+            with b.when(b.compare("eq", rows - whole, rest)):
+                strip(rest, 1, whole, carried)
+
+    def _cover_with_masks(self, b: Builder, target: Target) -> None:
+        """Two by two of the matrix unit's tiles, however large those turn out to be."""
+        upcoming, rows, dtype = b.arguments[3], b.arguments[5], self.instruction.result
+        side = 2 * target.lanes(dtype)
+        type, step = Type(dtype, (side, side), scalable=True), b.scaled(side)
+
+        def strip(row: Value, carried: Values) -> Values:
+            return b.fold(0, self.width, step, carried, partial(self._tile, b, type, UNROLL, row))
+
+        b.fold(0, rows, step, [upcoming], strip)
+
+    def _tile(
+        self, b: Builder, type: Type, unroll: int, row: Value, column: Value, upcoming: Values
+    ) -> Values:
+        """Multiplies the tile at `row` and `column`, and says how far the prefetching has come."""
+        a, panel, product, _, stride, rows, depth, resume, pace = b.arguments
+        instruction, width = self.instruction, self.width
+        a_word = words.word_type(instruction.left, instruction.ways)
+        b_word = words.word_type(self.panel_dtype, instruction.ways)
+        a = b.offset(a, row if self.by_columns else row * stride, a_word)
+        panel = b.offset(panel, column, b_word)
+        product = b.offset(product, row * width + column, type.dtype)
+        bounds = [rows - row, width - column] if type.scalable else []
+        covered = width if type.scalable else type.shape[1]
+        lines = -(-covered * b_word.itemsize // CACHE_LINE) if self.prefetches else 0
 
         def steps(count: int, k: Value, carried: Values) -> Values:
             total, ahead = carried
-            start = b.offset(a, k * stride if self.by_columns else k, self.dtype)
             left = b.read_tile(
-                Type(self.dtype, (height, count)),
-                start,
+                Type(a_word, (type.shape[0], count), type.scalable),
+                b.offset(a, k * stride if self.by_columns else k, a_word),
                 stride,
+                [bounds[0], count] if bounds else [],
                 transposed=self.by_columns,
                 frozen=True,
             )
-            start = b.offset(panel, k * width, self.panel_dtype)
-            right = b.read_tile(Type(self.panel_dtype, (count, width)), start, width, frozen=True)
+            right = b.read_tile(
+                Type(b_word, (count, type.shape[1]), type.scalable),
+                b.offset(panel, k * width, b_word),
+                width,
+                [count, bounds[1]] if bounds else [],
+                frozen=True,
+            )
             for q in range(count):
                 for _ in range(lines):
                     b.prefetch(ahead)
                     ahead = b.offset(ahead, pace)
-                widened = b.convert(b.line(right, 0, q), self.dtype)
-                total = b.outer_product(b.line(left, 1, q), widened, total)
+                of_a = b.bitcast(b.line(left, 1, q), instruction.left)
+                of_b = b.bitcast(b.line(right, 0, q), self.panel_dtype)
+                total = b.outer_product(of_a, b.convert(of_b, instruction.right), total, bounds)
             return total, ahead
 
         (total,) = b.branch(
-            resume > 0, lambda: [b.read_tile(type, product, width)], lambda: [b.constant(0, type)]
+            resume > 0,
+            lambda: [b.read_tile(type, product, width, bounds)],
+            lambda: [b.constant(0, type)],
         )
         unrolled = depth & -unroll
-        carried = b.fold(0, unrolled, unroll, [total, upcoming], lambda k, x: steps(unroll, k, x))
+        carried = b.fold(0, unrolled, unroll, [total, *upcoming], partial(steps, unroll))
         if unroll > 1:
-            carried = b.fold(unrolled, depth, 1, carried, lambda k, x: steps(1, k, x))
-        b.write_tile(carried[0], product, width)
-        return carried[1]
+            carried = b.fold(unrolled, depth, 1, carried, partial(steps, 1))
+        b.write_tile(carried[0], product, width, bounds)
+        return carried[1:]

@@ -1,4 +1,4 @@
-"""Lays out each matmul's constant weights in the panels that its kernel reads."""
+"""Gives each matmul's B the signs that the target multiplies, and lays out constants in panels."""
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
@@ -11,6 +11,7 @@ from tilewright.rewrite.driver import RuleSet, apply_rules
 from tilewright.rewrite.patterns import op, optional
 
 _WIDENED_ON_LOAD = (F16, BF16, I8, U8)
+_OTHER_SIGN = {I8: (U8, 128), U8: (I8, -128)}
 
 _MATRIX = op(ops.Constant).where("be a matrix", lambda node, _: node.rank >= 2).named("weights")
 _WEIGHTS = optional(
@@ -23,7 +24,20 @@ _WEIGHTS = optional(
 
 
 def pack_weights(graph: Graph, context: Context) -> None:
-    rules = RuleSet()
+    rules, target = RuleSet(), context.target
+
+    @rules.on(ops.MatMul)
+    def match_signs(b: Builder, node: Node) -> Node | None:
+        """`a @ w` → `a @ (w + 128) - 128 * sum(a)`, if a wider product takes that. It is exact."""
+        a, right = node.operands
+        if right.dtype not in _OTHER_SIGN:
+            return None
+        other, shift = _OTHER_SIGN[right.dtype]
+        old, new = (target.product(node.dtype, a.dtype, x) for x in (right.dtype, other))
+        if new.ways <= old.ways:
+            return None
+        sums = b.sum(b.cast(a, node.dtype), [a.rank - 1], keep=True)
+        return b.sub(b.emit(node.op, a, _with_other_sign(b, right)), b.mul(sums, shift))
 
     @rules.on(ops.MatMul)
     def pack(b: Builder, node: Node) -> Node | None:
@@ -38,8 +52,21 @@ def pack_weights(graph: Graph, context: Context) -> None:
         )
         if axes[-2] != right.rank - 2 or weights.dtype not in (dtype, *_WIDENED_ON_LOAD):
             return None
-        (columns,) = ints(weights.shape[-1:])
-        packed = b.emit(Pack(context.target.panel_width(dtype, columns)), weights)
-        return b.emit(node.op, a, b.broadcast(b.emit(Unpack(columns), packed), right.shape, axes))
+        depth, columns = ints(weights.shape[-2:])
+        ways = target.product(dtype, a.dtype, weights.dtype).ways
+        packed = b.emit(Pack(target.panel_width(dtype, columns), ways), weights)
+        unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
+        return b.emit(node.op, a, b.broadcast(unpacked, right.shape, axes))
 
     apply_rules(graph, rules)
+
+
+def _with_other_sign(b: Builder, x: Node) -> Node:
+    """Flipping the top bit of a byte moves it by 128 into the range of the other type."""
+    dtype, shift = _OTHER_SIGN[x.dtype]
+    match x.op:
+        case ops.View():
+            return b.emit(x.op, _with_other_sign(b, x.operands[0]))
+        case ops.Constant():
+            return b.constant((x.op.value.view(U8) ^ 0x80).view(dtype))
+    return b.cast(b.add(x, -shift), dtype)

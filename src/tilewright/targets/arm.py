@@ -1,6 +1,7 @@
 """64-bit Arm."""
 
-from tilewright.targets.target import Position, Target, keeps_rows, swaps_rows_and_columns
+from tilewright.ir.dtypes import I8, I32, U8
+from tilewright.targets.target import Position, Product, Target, keeps_rows, swaps_rows_and_columns
 
 
 def neon_absorbs_transpose(permutation: tuple[int, ...], position: Position) -> bool:
@@ -14,9 +15,15 @@ NEON = Target(
     baseline="aarch64-neon",
     architecture="aarch64",
     features=frozenset({"neon"}),
-    extensions=frozenset({"dotprod"}),
+    extensions=frozenset({"dotprod", "i8mm"}),
     vector_bytes=16,
     product_tile=(5, 4),
     multiplies_by_lane=True,
+    products=(
+        Product(I32, I8, I8, "dotprod", "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+        Product(I32, U8, U8, "dotprod", "llvm.aarch64.neon.udot.v4i32.v16i8"),
+        Product(I32, U8, I8, "i8mm", "llvm.aarch64.neon.usdot.v4i32.v16i8"),
+        Product(I32, I8, U8, "i8mm", "llvm.aarch64.neon.usdot.v4i32.v16i8"),
+    ),
     absorbs_transpose=neon_absorbs_transpose,
 )

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from tilewright.ir.dtypes import DType
+import numpy as np
+
+from tilewright.ir.dtypes import INTEGERS, DType, working_type
 from tilewright.ir.sizes import Size
 from tilewright.runtime.cpu import TRIPLES
 
@@ -37,6 +39,41 @@ def swaps_rows_and_columns(permutation: tuple[int, ...]) -> bool:
 
 
 @dataclass(frozen=True)
+class Product:
+    """A way to add products of `left` and `right` to sums of type `result`."""
+
+    result: DType
+    left: DType
+    right: DType
+    feature: str | None = None
+    intrinsic: str | None = None
+    """LLVM's name for the instruction, unless it is a plain multiply-add."""
+    accumulates: bool = True
+    """Whether the instruction adds to the sums itself."""
+    scalable: bool = False
+    """Whether it runs in a matrix unit, whose size is only known at run time."""
+
+    @staticmethod
+    def plain(dtype: DType) -> "Product":
+        return Product(dtype, dtype, dtype)
+
+    @property
+    def ways(self) -> int:
+        """How many steps of K it takes at once."""
+        return self.result.itemsize // self.left.itemsize
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    if {wide, narrow} <= INTEGERS:
+        return np.can_cast(working_type(narrow), wide)
+    return wide == narrow
+
+
+MATRIX_BLOCK = 32
+"""Matrix units get blocks with sides of this multiple, which four tiles cover at 512 bits."""
+
+
+@dataclass(frozen=True)
 class Target:
     baseline: str
     architecture: str
@@ -49,6 +86,8 @@ class Target:
     """The rows, and registers in a row, of the accumulator that a matmul keeps in registers."""
     multiplies_by_lane: bool = False
     """Whether an FMA takes one factor from a lane of a register, and not from a broadcast load."""
+    products: tuple[Product, ...] = ()
+    """Those beyond the plain multiply-add, best first. Each counts only if its feature is there."""
     absorbs_transpose: TransposePolicy = absorbs_nothing
     system: str = "linux"
 
@@ -59,8 +98,24 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def products_into(self, result: DType) -> list[Product]:
+        return [x for x in self.products if x.feature in self.features and x.result == result]
+
+    def product(self, result: DType, left: DType, right: DType) -> Product:
+        """The best product whose operands hold every value of `left` and of `right`."""
+        for product in self.products_into(result):
+            if product.ways == 1 or (_holds(product.left, left) and _holds(product.right, right)):
+                return product
+        return Product.plain(result)
+
+    def block_height(self, product: Product) -> int:
+        """The multiple of rows that wastes nothing."""
+        return MATRIX_BLOCK if product.scalable else self.product_tile[0]
+
     def panel_width(self, dtype: DType, columns: Size) -> int:
         """The widest panel of B that the registers allow, unless a narrower one wastes less."""
+        if any(product.scalable for product in self.products_into(dtype)):
+            return MATRIX_BLOCK
         lanes, most = self.lanes(dtype), self.product_tile[1]
         if not isinstance(columns, int):
             return 2 * lanes

@@ -127,10 +127,14 @@ class Builder:
         return x if x.dtype == dtype else self.emit(ir.Convert(), [x], x.type.of(dtype))
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
-        return x if x.dtype == dtype else self.emit(ir.Bitcast(), [x], x.type.of(dtype))
+        return x if x.dtype == dtype else self.emit(ir.Bitcast(), [x], x.type.reinterpreted(dtype))
 
     def step(self, width: int) -> Value:
         return self.emit(ir.Step(), [], Type(INDEX.dtype, (width,)))
+
+    def scaled(self, size: int) -> Value:
+        """A scalable size, as it is at run time."""
+        return self.emit(ir.VectorScale(), [], INDEX) * size if size else self.constant(0)
 
     def extract(self, vector: Value, lane: int) -> Value:
         return self.emit(ir.Extract(lane), [vector], Type(vector.dtype))
@@ -157,8 +161,11 @@ class Builder:
         type = replace(tile.type, shape=(tile.type.shape[1 - axis],))
         return self.emit(ir.Line(axis, position), [tile], type)
 
-    def outer_product(self, column: Value, row: Value, tile: Value) -> Value:
-        return self.emit(ir.OuterProduct(), [column, row, tile], tile.type)
+    def outer_product(
+        self, column: Value, row: Value, tile: Value, bounds: Sequence[Operand] = ()
+    ) -> Value:
+        operands = [column, row, tile, *map(self.value, bounds)]
+        return self.emit(ir.OuterProduct(), operands, tile.type)
 
     def read_tile(
         self,

@@ -30,6 +30,13 @@ class Type:
     def of(self, dtype: DType) -> Type:
         return replace(self, dtype=dtype)
 
+    def reinterpreted(self, dtype: DType) -> Type:
+        """The same bytes as elements of `dtype`."""
+        if not self.shape:
+            return self.of(dtype)
+        last = self.shape[-1] * self.dtype.itemsize // dtype.itemsize
+        return Type(dtype, (*self.shape[:-1], last), self.scalable)
+
     def __repr__(self) -> str:
         sizes = "".join(f"[{size}]x" if self.scalable else f"{size}x" for size in self.shape)
         return sizes + ("ptr" if self.dtype == ADDRESS else short_name(self.dtype))
@@ -162,7 +169,7 @@ class Convert(Pure):
 
 @dataclass(frozen=True)
 class Bitcast(Pure):
-    pass
+    """A vector may become one of more, narrower lanes."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,23 @@ class Splat(Pure):
 @dataclass(frozen=True)
 class Step(Pure):
     """The vector 0, 1, 2…"""
+
+
+@dataclass(frozen=True)
+class VectorScale(Pure):
+    """What scalable sizes are multiplied by."""
+
+
+@dataclass(frozen=True)
+class FirstLanes(Pure):
+    """`(count)` gives a mask of so many lanes. The count may be too large, but not negative."""
+
+
+@dataclass(frozen=True)
+class Part(Pure):
+    """Some lanes of a scalable vector. `start` is scaled too."""
+
+    start: int
 
 
 @dataclass(frozen=True)
@@ -221,11 +245,18 @@ class Line(Pure):
 
 @dataclass(frozen=True)
 class OuterProduct(Pure):
-    """`(column, row, tile)` gives `tile[i][j] + column[i] * row[j]`.
+    """`(column, row, tile[, rows, columns])` adds `column[i] * row[j]` within those bounds.
 
     In a widening product the vectors are `w` times as long as the tile's sides, and of a narrower
     type: the term is the sum over `q < w` of `column[w*i + q] * row[w*j + q]`.
     """
+
+
+@dataclass(frozen=True)
+class Intrinsic(Pure):
+    """One of the target's instructions, by LLVM's name for it."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -317,6 +348,8 @@ class Function:
     exported: bool = False
     cold: bool = False
     """Whether it runs too little to be worth optimising."""
+    streaming: bool = False
+    """Whether it runs in the matrix unit's mode, which has scalable vectors and no others."""
 
 
 Module: TypeAlias = dict[str, Function]

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tilewright.errors import UnsupportedError
+from tilewright.ir.dtypes import DType
+from tilewright.targets import Product, Target
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Block, Function, Instruction, Module, Type, Value
@@ -32,6 +34,13 @@ class Lazy:
     source: Transfer
     line: ir.Line
     type: Type
+    steps: tuple[tuple[ir.Convert | ir.Bitcast, DType], ...] = ()
+    """What is done to the elements after loading, which leads to `type`."""
+
+    def finish(self, b: Builder, loaded: Value) -> Value:
+        for op, dtype in self.steps:
+            loaded = (b.convert if isinstance(op, ir.Convert) else b.bitcast)(loaded, dtype)
+        return loaded
 
 
 Factor = Value | Lazy
@@ -51,7 +60,7 @@ class Unit(Protocol):
     def write(self, b: Builder, pieces: Values, destination: Transfer) -> None: ...
 
     def outer_product(
-        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type
+        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type, bounds: Values
     ) -> Values: ...
 
 
@@ -62,6 +71,17 @@ def piece_offsets(tile: Type, piece: Type) -> list[tuple[int, int]]:
         raise UnsupportedError(f"the tile {tile} is no multiple of the target's {piece}")
     rows, columns = (range(0, tile.shape[axis], piece.shape[axis]) for axis in (0, 1))
     return [(row, column) for row in rows for column in columns]
+
+
+def product_for(target: Target, column: Factor, row: Factor, tile: Type) -> Product:
+    """The target's instruction for an outer product of exactly these types."""
+    wanted = (column.type.dtype, row.type.dtype, tile.scalable)
+    for product in (*target.products_into(tile.dtype), Product.plain(tile.dtype)):
+        if (product.left, product.right, product.scalable) == wanted:
+            return product
+    raise UnsupportedError(
+        f"{target.baseline} has no outer product of {column.type} and {row.type} into {tile}"
+    )
 
 
 def _values(block: Block) -> Iterator[Value]:
@@ -150,12 +170,15 @@ class _Splitter:
                 unit.write(b, self._flat(operands[:1]), destination)
             case ir.Line():
                 self.lazy[results[0]] = Lazy(self.frozen[operands[0]], op, results[0].type)
-            case ir.Convert() if operands[0] in self.lazy:
-                self.lazy[results[0]] = replace(self.lazy[operands[0]], type=results[0].type)
+            case ir.Convert() | ir.Bitcast() if operands[0] in self.lazy:
+                line, type = self.lazy[operands[0]], results[0].type
+                steps = (*line.steps, (op, type.dtype))
+                self.lazy[results[0]] = replace(line, type=type, steps=steps)
             case ir.OuterProduct():
                 column, row = map(self._factor, operands[:2])
-                pieces = self._flat(operands[2:])
-                self._define(results, unit.outer_product(b, column, row, pieces, results[0].type))
+                pieces, bounds = self._flat(operands[2:3]), self._flat(operands[3:])
+                sums = unit.outer_product(b, column, row, pieces, results[0].type, bounds)
+                self._define(results, sums)
             case _ if op.pure:
                 self._define(results, self._piecewise(op, operands, self._types(results)))
             case _:

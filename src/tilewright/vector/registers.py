@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
-from tilewright.targets import Target
+from tilewright.ir.dtypes import SIGNED
+from tilewright.targets import Product, Target
+from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
-from tilewright.vector.legalize import Factor, Lazy, Transfer, piece_offsets
+from tilewright.vector.legalize import Factor, Lazy, Transfer, piece_offsets, product_for
 
 
 @dataclass
@@ -34,15 +36,18 @@ class Registers:
 
     def _places(self, b: Builder, where: Transfer) -> list[tuple[Value, Value | None]]:
         """The address and the mask of each piece."""
-        piece = self.piece(where.type)
-        places = []
-        for row, column in piece_offsets(where.type, piece):
-            mask = None
-            if where.bounds:
-                rows, columns = where.bounds
-                mask = b.step(piece.shape[1]) < b.select(rows > row, columns - column, 0)
-            places.append((_element(b, where, row, column), mask))
-        return places
+        offsets = piece_offsets(where.type, self.piece(where.type))
+        masks = self._masks(b, where.type, where.bounds)
+        return [(_element(b, where, *at), mask) for at, mask in zip(offsets, masks, strict=True)]
+
+    def _masks(self, b: Builder, tile: Type, bounds: Values) -> list[Value | None]:
+        piece = self.piece(tile)
+        return [
+            b.step(piece.shape[1]) < b.select(bounds[0] > row, bounds[1] - column, 0)
+            if bounds
+            else None
+            for row, column in piece_offsets(tile, piece)
+        ]
 
     def _transposed(self, b: Builder, pieces: Values, result: Type) -> Values:
         """Transposes square blocks of registers in place, by swapping ever larger quarters."""
@@ -59,29 +64,33 @@ class Registers:
         return [placed[offset] for offset in piece_offsets(result, self.piece(result))]
 
     def outer_product(
-        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type
+        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type, bounds: Values
     ) -> Values:
-        """A row of FMAs for each element of the column."""
-        width = self.piece(tile).shape[1]
-        parts = [self._part(b, row, start, width) for start in range(0, tile.shape[1], width)]
-        result = []
+        """A row of multiply-adds or dot products for each element of the column."""
+        product, width = product_for(self.target, column, row, tile), self.piece(tile).shape[1]
+        ways = product.ways
+        parts = [self._part(b, row, j, width, ways) for j in range(0, tile.shape[1], width)]
+        sums: list[Value] = []
         for i in range(tile.shape[0]):
-            factor = self._scalar(b, column, i)
-            result += [
-                b.fma(factor, part, pieces[i * len(parts) + j]) for j, part in enumerate(parts)
-            ]
-        return result
+            factor = self._repeated(b, column, i, width, ways)
+            for part in parts:
+                sums.append(_multiply_add(b, product, factor, part, pieces[len(sums)]))
+        return [
+            b.select(mask, new, old) if mask else new
+            for mask, new, old in zip(self._masks(b, tile, bounds), sums, pieces, strict=True)
+        ]
 
-    def _part(self, b: Builder, row: Factor, start: int, width: int) -> Value:
+    def _part(self, b: Builder, row: Factor, start: int, width: int, ways: int) -> Value:
         if isinstance(row, Value):
-            return b.shuffle(row, row, range(start, start + width))
+            return b.shuffle(row, row, range(start * ways, (start + width) * ways))
         assert row.line.axis == row.source.transposed, "a row must be contiguous"
         address = _line_element(b, row, start)
-        return b.convert(b.load(Type(row.source.type.dtype, (width,)), address), row.type.dtype)
+        return row.finish(b, b.load(Type(row.source.type.dtype, (width,)), address))
 
-    def _scalar(self, b: Builder, column: Factor, i: int) -> Value:
+    def _repeated(self, b: Builder, column: Factor, i: int, width: int, ways: int) -> Value:
+        """The column's factors for row `i`, once for each of `width` lanes."""
         if isinstance(column, Value):
-            return b.extract(column, i)
+            return b.shuffle(column, column, [*range(i * ways, (i + 1) * ways)] * width)
         source = column.source
         if self.target.multiplies_by_lane and column.line.axis == 1 and not source.transposed:
             # One load serves every column of the tile.
@@ -91,7 +100,18 @@ class Registers:
             scalar = b.extract(self._rows[key], column.line.position)
         else:
             scalar = b.load(Type(source.type.dtype), _line_element(b, column, i))
-        return b.convert(scalar, column.type.dtype)
+        return column.finish(b, b.splat(scalar, Type(scalar.dtype, (width,))))
+
+
+def _multiply_add(b: Builder, product: Product, left: Value, right: Value, total: Value) -> Value:
+    if product.intrinsic is None:
+        return b.fma(left, right, total)
+    # Instructions take an unsigned factor first, and otherwise the one from a lane last.
+    factors = sorted([right, left], key=lambda factor: factor.dtype in SIGNED)
+    instruction = ir.Intrinsic(product.intrinsic)
+    if product.accumulates:
+        return b.emit(instruction, [total, *factors], total.type)
+    return total + b.emit(instruction, factors, total.type)
 
 
 def _flipped(where: Transfer) -> Transfer:
