@@ -9,9 +9,11 @@ import pytest
 from tests.runtime.probe import TEXT, executable
 from tests.shipping.tools import output_of, require
 from tilewright import Error
+from tilewright.runtime.cpu import ARM_FEATURES
 from tilewright.runtime.executable import TensorSpec
-from tilewright.shipping import features, interface
+from tilewright.shipping import interface
 from tilewright.shipping.export import export
+from tilewright.shipping.features import X86_FEATURES
 from tilewright.targets import BASELINES, find_target
 
 HOSTILE = TensorSpec('x\n#error "*/ ??/\\', np.dtype(np.int64), ("\n#error\\",))
@@ -40,7 +42,7 @@ def test_any_target_exports_from_this_host(tmp_path, target, offset, signature):
 
 def test_every_feature_of_every_target_can_be_checked():
     for target in BASELINES.values():
-        known = features.X86 if target.architecture == "x86-64" else features.ARM
+        known = {"x86-64": X86_FEATURES, "aarch64": ARM_FEATURES}[target.architecture]
         assert target.features | target.extensions <= known.keys()
 
 

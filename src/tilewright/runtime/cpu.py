@@ -1,8 +1,10 @@
 """What this machine can run."""
 
+import ctypes
 import platform
 import sys
 from functools import cache
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -13,6 +15,28 @@ TRIPLES = {
     ("x86-64", "macos"): "x86_64-apple-macosx11.0",
     ("aarch64", "linux"): "aarch64-unknown-linux-gnu",
     ("aarch64", "macos"): "arm64-apple-macosx11.0",
+}
+
+
+class ArmFeature(NamedTuple):
+    """Where a system reports it: a bit of an entry in Linux's auxiliary vector, or macOS's flag."""
+
+    entry: int
+    bit: int
+    sysctl: str
+
+
+_HWCAP, _HWCAP2 = 16, 26
+
+ARM_FEATURES = {
+    "neon": ArmFeature(_HWCAP, 1, "hw.optional.neon"),
+    "dotprod": ArmFeature(_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": ArmFeature(_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
+    "bf16": ArmFeature(_HWCAP2, 14, "hw.optional.arm.FEAT_BF16"),
+    "sme": ArmFeature(_HWCAP2, 23, "hw.optional.arm.FEAT_SME"),
+    "sme-i16i64": ArmFeature(_HWCAP2, 24, "hw.optional.arm.FEAT_SME_I16I64"),
+    "sme-f64f64": ArmFeature(_HWCAP2, 25, "hw.optional.arm.FEAT_SME_F64F64"),
+    "sme2": ArmFeature(_HWCAP2, 37, "hw.optional.arm.FEAT_SME2"),
 }
 
 
@@ -34,4 +58,17 @@ def host_architecture() -> str:
 @cache
 def host_features() -> frozenset[str]:
     """By LLVM's names."""
+    if host_architecture() == "aarch64":  # LLVM's own detection misses some of these.
+        return frozenset(name for name, feature in ARM_FEATURES.items() if _has(feature))
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def _has(feature: ArmFeature) -> bool:
+    libc = ctypes.CDLL(None)
+    if host_system() == "linux":
+        libc.getauxval.restype = ctypes.c_uint64
+        return bool(libc.getauxval(ctypes.c_uint64(feature.entry)) >> feature.bit & 1)
+    flag, size = ctypes.c_int64(0), ctypes.c_size_t(8)
+    name, no_new_value = feature.sysctl.encode(), (None, ctypes.c_size_t(0))
+    libc.sysctlbyname(name, ctypes.byref(flag), ctypes.byref(size), *no_new_value)
+    return flag.value != 0

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 from tilewright.errors import Error
 from tilewright.runtime import cpu
 
+cpu.host_system()  # Refuses Windows by name, before anything below finds that it has no fork.
+
 LOCK = threading.RLock()
 """Held while code is loaded. A fork waits for it, so that no child inherits half a load."""
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
