@@ -8,13 +8,14 @@ from tilewright.errors import Error, InputError, UnsupportedError
 if TYPE_CHECKING:
     from tilewright.compiler import compile
     from tilewright.runtime.executable import TensorSpec
-    from tilewright.runtime.model import Model
+    from tilewright.runtime.model import Model, load
 
-__all__ = ["Error", "InputError", "Model", "TensorSpec", "UnsupportedError", "compile"]
+__all__ = ["Error", "InputError", "Model", "TensorSpec", "UnsupportedError", "compile", "load"]
 
 # Imported on first use, so that a process that only loads models never imports the compiler.
 _HOMES = {
     "compile": "compiler",
+    "load": "runtime.model",
     "Model": "runtime.model",
     "TensorSpec": "runtime.executable",
 }

@@ -1,12 +1,21 @@
-"""`tilewright.compile`."""
+"""`tilewright.compile`. The compiler itself is imported only when the cache misses."""
 
-from tilewright.frontends import Source, read
-from tilewright.frontends.signature import Shapes
-from tilewright.ir.program import Program
-from tilewright.passes.context import Context
-from tilewright.pipeline import lower
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilewright.frontends import Source, check_options, format_of, read
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
-from tilewright.targets import find_target
+from tilewright.runtime.threads import thread_count
+from tilewright.shipping.cache import Material, cached
+from tilewright.targets import Target, find_target
+
+if TYPE_CHECKING:
+    from tilewright.frontends.signature import Shapes
+    from tilewright.ir.program import Program
 
 
 def compile(
@@ -19,11 +28,45 @@ def compile(
     optimize: bool = True,
     cache: bool = True,
 ) -> Model:
-    return compile_program(read(source, shapes or {}, function), target, threads, optimize)
+    """Compiles a model: a path (`.onnx`, `.mlir`, oneDNN `.json`), ONNX bytes or a `ModelProto`.
+
+    `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
+    an MLIR file's functions. Without `optimize` nothing is raised or fused.
+    """
+    pinned, machine = check_options(source, shapes, function), find_target(target)
+    thread_count(threads)
+
+    def build() -> Executable:
+        return _executable(read(source, pinned, function), machine, optimize)
+
+    if not cache:
+        return Model(build(), threads)
+    options = (
+        format_of(source),
+        pinned,
+        function,
+        bool(optimize),
+        machine.triple,
+        sorted(machine.features),
+    )
+    return Model(cached([_content(source), repr(options)], build), threads)
 
 
 def compile_program(
     program: Program, target: str = "host", threads: int | None = None, optimize: bool = True
 ) -> Model:
     """Rewrites the program's graph in place."""
-    return Model(lower(program, Context(find_target(target), optimize)).executable, threads)
+    return Model(_executable(program, find_target(target), optimize), threads)
+
+
+def _executable(program: Program, target: Target, optimize: bool) -> Executable:
+    from tilewright.passes.context import Context
+    from tilewright.pipeline import lower
+
+    return lower(program, Context(target, optimize)).executable
+
+
+def _content(source: Source) -> Material:
+    if isinstance(source, str | os.PathLike):
+        return Path(source)
+    return source if isinstance(source, bytes) else source.SerializeToString(deterministic=True)

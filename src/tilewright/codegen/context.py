@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir.dtypes import F64, I64
-from tilewright.ir.sizes import Size, terms
+from tilewright.ir.sizes import Size, Symbol, bounds, from_terms, terms
 from tilewright.runtime import abi
 from tilewright.runtime.abi import Status
 from tilewright.vector import ir
@@ -12,6 +12,8 @@ from tilewright.vector.symbolic import SizeBuilder
 
 MOST_BYTES = 1 << 46
 """More than any machine has, and little enough that sums of such sizes cannot overflow."""
+
+MOST_PRODUCT = 1 << 58
 
 
 class RunContext:
@@ -49,17 +51,27 @@ class RunContext:
             self.explain(problem, details)
         self.stop_if(condition, Status.BAD_INPUT)
 
-    def checked_bytes(self, nbytes: Size) -> Value:
-        """A buffer's size, once floats have shown that computing it does not overflow."""
+    def checked_size(self, size: Size) -> Value:
+        """Its value, once floats have shown that no product within it overflows."""
         b = self.b
-        total = b.constant(0, Type(F64))
-        for atoms, factor in terms(nbytes).items():
-            term = b.constant(float(factor), Type(F64))
+        for atoms, factor in terms(size).items():
             for atom in atoms:
-                term = term * b.convert(b.size(atom), F64)
-            total = total + term
-        self.stop_if((total < 0) | (total > MOST_BYTES), Status.OUT_OF_MEMORY)
-        return b.size(nbytes if not isinstance(nbytes, int) else min(nbytes, MOST_BYTES))
+                for part in () if isinstance(atom, Symbol) else atom.parts:
+                    self.checked_size(part)
+            if max(map(abs, bounds(from_terms({atoms: factor})))) > MOST_PRODUCT and (
+                len(atoms),
+                abs(factor),
+            ) != (1, 1):
+                term = b.constant(float(factor), Type(F64))
+                for atom in atoms:
+                    term = term * b.convert(b.size(atom), F64)
+                self.stop_if(abs(term) > MOST_PRODUCT, Status.OUT_OF_MEMORY)
+        return b.size(size)
+
+    def checked_bytes(self, nbytes: Size) -> Value:
+        value = self.checked_size(nbytes)
+        self.stop_if((value < 0) | (value > MOST_BYTES), Status.OUT_OF_MEMORY)
+        return value
 
     def allocate(self, nbytes: Value) -> Value:
         (block,) = self.b.call(self._field("allocate", POINTER), [self.address, nbytes], POINTER)

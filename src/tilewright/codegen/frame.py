@@ -15,7 +15,7 @@ from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import Size, symbols_in
-from tilewright.kernels.task import THREADS
+from tilewright.kernels.task import THREADS, Launch
 from tilewright.passes.memory import Buffer, plan_slots
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.vector.ir import INDEX, POINTER, Value
@@ -51,6 +51,7 @@ class Frame:
         self._unbound = set(graph.binders)
         self._planned: dict[Node, Value] = {}
         """Places in the workspace: for a result, or for a kernel's scratch."""
+        self._launches: dict[Node, Launch] = {}
         self._last_use = {_owner(x): step for step, n in enumerate(self.steps) for x in n.operands}
         self._outputs = [_owner(x) for x in graph.outputs]
 
@@ -83,13 +84,12 @@ class Frame:
         b = self.b
         for check in [x for x in self._waiting if x.symbols.isdisjoint(self._unbound)]:
             self._waiting.remove(check)
-            left, right = b.size(check.left), b.size(check.right)
+            left, right = map(self.context.checked_size, (check.left, check.right))
             failed = b.compare("ne", left, right) if check.equal else left > right
             self.context.refuse_if(failed, check.problem, [b.size(size) for size in check.shown])
 
     def _plan(self) -> Value | None:
         buffers: dict[Buffer, Node] = {}
-        self._launches = {}
         for step, node in enumerate(self.steps):
             if isinstance(node.op, ops.Kernel):
                 launch = self._launches[node] = self.services.launcher.compile(node.op)

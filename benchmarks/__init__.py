@@ -1,0 +1,1 @@
+"""Scripts that fetch real models and time them."""
