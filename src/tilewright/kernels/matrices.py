@@ -6,12 +6,14 @@ from functools import cached_property
 
 from tilewright.ir import ops
 from tilewright.ir.access import variables
+from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinate, flatten, split_linear
 from tilewright.ir.sizes import Size
 from tilewright.kernels import formats
 from tilewright.kernels.elements import through_views
+from tilewright.kernels.patches import stage_patches
 from tilewright.kernels.task import Task
 from tilewright.vector.builder import Builder
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
@@ -82,6 +84,11 @@ def stage(
         start = address_of(task, layout, rows[0], columns[0])
         transpose_block(task, dtype, start, layout.column_stride, to, stride, rows[1], columns[1])
         return
+    if isinstance(source.node.op, Patches):
+        group, *within = source.any_index
+        if within == [coordinate("row", source.rows), coordinate("column", source.columns)]:
+            stage_patches(task, source.node, group, rows, columns, to, stride, dtype)
+            return
     with b.each(rows[1]) as i:
 
         def copy(j: Size) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Composite, Conv
+from tilewright.ir.composites import Composite
 from tilewright.ir.graph import Graph, Node
 from tilewright.passes.context import Context
+from tilewright.passes.convolution import lower_convolutions
 from tilewright.passes.simplify import simplify
 
 
@@ -20,6 +21,10 @@ def decompose_where(graph: Graph, chosen: Callable[[Node], bool]) -> bool:
 
 
 def decompose(graph: Graph, context: Context) -> None:
-    """Those that no kernel takes whole, and in the minimal pipeline all of them."""
-    if decompose_where(graph, lambda node: isinstance(node.op, Conv) or not context.optimize):
+    """Kernels take raised ops whole, but for convolutions. The minimal pipeline keeps none."""
+    if context.optimize:
+        changed = lower_convolutions(graph, context)
+    else:
+        changed = decompose_where(graph, lambda _: True)
+    if changed:
         simplify(graph, context)

@@ -1,4 +1,4 @@
-"""Groups each matmul or attention with its siblings and its epilogue."""
+"""Groups each matmul, attention or convolution with its siblings and its epilogue."""
 
 import heapq
 import math
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tilewright.ir import ops
 from tilewright.ir.access import follow, only_reshapes
-from tilewright.ir.composites import Attention
+from tilewright.ir.composites import Attention, Conv
+from tilewright.ir.convolution import Patches, Winograd
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import Index, coordinates
 from tilewright.passes.context import Context
@@ -14,7 +15,12 @@ from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
 from tilewright.targets import Position
 from tilewright.targets.target import keeps_rows
 
-KINDS: dict[type[Op], str] = {ops.MatMul: "matmul", Attention: "attention"}
+KINDS: dict[type[Op], str] = {
+    ops.MatMul: "matmul",
+    Attention: "attention",
+    Conv: "conv",
+    Winograd: "conv",
+}
 
 MOST_SIBLINGS = 4
 
@@ -32,7 +38,20 @@ def group_products(partition: Partition, context: Context) -> None:
             )
         time = _time_for(partition, members)
         assert time is not None
-        partition.new_group(kind, members, time)
+        reads_patches = isinstance(node.operands[0].op, Patches)
+        partition.new_group("conv" if reads_patches else kind, members, time)
+    for node in partition.nodes:
+        if isinstance(node.op, ops.Pad) and node not in partition.needed_in_memory:
+            _absorb_padding(partition, node)
+
+
+def _absorb_padding(partition: Partition, pad: Node) -> None:
+    """If only convolutions read a pad, each of them gets a copy, and it is never stored."""
+    users = [user for user, _ in partition.uses(pad)]
+    if users and all(type(x.op) in KINDS and partition.owner[x].kind == "conv" for x in users):
+        # The last to add it owns it, and that must be the first to run.
+        for user in sorted(users, key=partition.time, reverse=True):
+            partition.add(partition.owner[user], pad)
 
 
 def _siblings(partition: Partition, node: Node) -> list[Node]:

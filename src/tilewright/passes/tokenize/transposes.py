@@ -2,6 +2,7 @@
 
 from tilewright.ir import ops
 from tilewright.ir.composites import Attention
+from tilewright.ir.convolution import Patches
 from tilewright.ir.graph import Node
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.tokenize.partition import Partition
@@ -33,7 +34,8 @@ def _refusal(
         return "fusion is off"
     positions = {Position.ELSEWHERE} if node in partition.needed_in_memory else set()
     for user, operand in partition.uses(node):
-        roles = _OPERANDS.get(type(user.op), ())
+        # Patches are staged channel by channel, as an elementwise loop would read them.
+        roles = () if isinstance(operand.op, Patches) else _OPERANDS.get(type(user.op), ())
         for slot, x in enumerate(user.operands):
             if x is operand:
                 positions.add(roles[slot] if slot < len(roles) else Position.ELSEWHERE)

@@ -1,0 +1,59 @@
+"""The input of a convolution, whose padding exists only in the indices."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from tilewright.ir import ops
+from tilewright.ir.dtypes import DType, working_type
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import Index
+from tilewright.ir.sizes import Shape, Size
+from tilewright.kernels import formats
+from tilewright.kernels.task import Task
+from tilewright.vector.ir import Type, Value
+
+
+@dataclass(frozen=True)
+class Image:
+    """`[n, *space, channels]`, surrounded by `fill` as far as anyone looks."""
+
+    task: Task
+    data: Node
+    before: Shape
+    """The padding in front of each axis."""
+    fill: Value
+    dtype: DType
+    """What its elements are converted to."""
+
+    @staticmethod
+    def of(task: Task, node: Node, dtype: DType) -> "Image":
+        match node.op:
+            case ops.Pad(before, after) if {before[0], before[-1], after[0], after[-1]} == {0}:
+                data, fill = node.operands
+                value = formats.cast(task.b, task.elements.value(fill, ()), dtype)
+                return Image(task, data, before, value, dtype)
+        zero = task.b.constant(0, Type(working_type(dtype)))
+        return Image(task, node, (0,) * node.rank, zero, dtype)
+
+    def unpadded(self, index: Index) -> Index:
+        """Where an element of the padded image is in `data`, or would be."""
+        return tuple(position - start for position, start in zip(index, self.before, strict=True))
+
+    def holds(self, positions: Iterable[tuple[int, Size]]) -> Value:
+        """Whether `data` reaches each position along its axis."""
+        b, shape = self.task.b, self.data.shape
+        tests = [(b.size(at) >= 0) & (b.size(at) < b.size(shape[axis])) for axis, at in positions]
+        return reduce(Value.__and__, tests) if tests else b.compare("eq", 0, 0)
+
+    def read(self, index: Index) -> Value:
+        """An element that `data` is known to hold."""
+        value = self.task.elements.value(self.data, index)
+        same = self.data.dtype == self.dtype
+        return value if same else formats.cast(self.task.b, value, self.dtype)
+
+    def element(self, index: Index) -> Value:
+        """An element of the padded image, or one beyond it. Only the channel may be a vector."""
+        inner = self.unpadded(index)
+        inside = self.holds(enumerate(inner[1:-1], 1))
+        return self.task.b.branch(inside, lambda: [self.read(inner)], lambda: [self.fill])[0]

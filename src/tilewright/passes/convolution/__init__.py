@@ -1,0 +1,54 @@
+"""Gives each convolution the form that its kernel takes.
+
+Its padding becomes a `Pad`, which the kernel will absorb. Then it is a `Winograd`, a depthwise
+`Conv`, or a `MatMul` of `Patches`, which is packed and blocked like any other.
+"""
+
+from dataclasses import replace
+
+from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Conv
+from tilewright.ir.convolution import Patches
+from tilewright.ir.dtypes import F32
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.sizes import known_le, product
+from tilewright.passes.context import Context, Remark
+from tilewright.passes.convolution import scales
+from tilewright.passes.convolution.winograd import choose_tile, emit_winograd
+from tilewright.rewrite.driver import apply_rules
+
+
+def lower_convolutions(graph: Graph, context: Context) -> bool:
+    """Says whether there were any."""
+    if not _convolutions(graph):
+        return False
+    apply_rules(graph, scales.rules)
+    for node in _convolutions(graph):
+        if node in graph and (new := _lower(Builder(graph, node.sources), node, context)) != node:
+            graph.replace(node, new)
+    graph.sweep()
+    return True
+
+
+def _convolutions(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes() if isinstance(node.op, Conv)]
+
+
+def _lower(b: Builder, node: Node, context: Context) -> Node:
+    conv, (x, w), target = node.op, node.operands, context.target
+    assert isinstance(conv, Conv)
+    image = b.pad(x, (0, *conv.before, 0), (0, *conv.after, 0))
+    if tile := choose_tile(node, target):
+        message = f"a 3x3 convolution runs by Winograd's method, in tiles of {tile}x{tile}"
+        context.remarks.append(Remark("decompose", "applied", node.sources, message))
+        return emit_winograd(b, image, w, tile, target)
+    inputs, outputs = w.shape[-2], w.shape[-1] // conv.groups
+    # A group with a register's worth of outputs makes a good matrix product.
+    if inputs == 1 < conv.groups and known_le(outputs + 1, target.lanes(F32)):
+        no_padding = (0,) * len(conv.before)
+        return b.emit(replace(conv, before=no_padding, after=no_padding), image, w)
+    windows = conv.windows(x.shape, w.shape)
+    patches = b.emit(Patches(**windows.attributes(), groups=conv.groups), image)
+    filters = b.reshape(w, (product(w.shape[:-1]), conv.groups, outputs))
+    products = b.matmul(patches, b.move_axis(filters, 1, 0), conv.dtype)
+    return b.reshape(b.move_axis(products, 0, 1), node.shape)
