@@ -153,8 +153,10 @@ class _Variant:
                 return tile(b.constant(0), carried)
             return b.fold(0, self.width, width, carried, tile)
 
+        # LLVM regroups a chain of separate additions, which takes more registers than there are.
+        unroll = UNROLL if self.instruction.accumulates else 1
         whole = rows - b.arith("rem", rows, height)
-        carried = b.fold(0, whole, height, [upcoming], partial(strip, height, UNROLL))
+        carried = b.fold(0, whole, height, [upcoming], partial(strip, height, unroll))
         for rest in range(1, height):
             with b.when(b.compare("eq", rows - whole, rest)):
                 strip(rest, 1, whole, carried)
@@ -202,10 +204,11 @@ class _Variant:
                 [count, bounds[1]] if bounds else [],
                 frozen=True,
             )
+            # A prefetch between two steps makes LLVM load all of A first, and spill it.
+            for _ in range(count * lines):
+                b.prefetch(ahead)
+                ahead = b.offset(ahead, pace)
             for q in range(count):
-                for _ in range(lines):
-                    b.prefetch(ahead)
-                    ahead = b.offset(ahead, pace)
                 of_a = b.bitcast(b.line(left, 1, q), instruction.left)
                 of_b = b.bitcast(b.line(right, 0, q), self.panel_dtype)
                 total = b.outer_product(of_a, b.convert(of_b, instruction.right), total, bounds)
