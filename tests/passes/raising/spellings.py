@@ -173,7 +173,7 @@ def rotary(s):
     batch, length, half = s.size("a", 1, 2), s.size("n", 1, 3), 4
     spare = s.flawed("offset", 2, s.pick(0, 0, 2))
     source = s.transpose(s.tensor(batch, length, 2, 2 * half + spare), (0, 2, 1, 3))
-    source = s.mul(source, 0.5) if s.pick("plain", "scaled") == "scaled" else source
+    source = s.mul(source, 0.5) if s.pick("", "", "scaled first") else source
     x = s.slice(source, 3, 0, 2 * half)
     pairing, offset = s.pick("halves", "strided", "unbound"), int(s.flaw == "offset")
     if pairing == "halves":
@@ -286,7 +286,7 @@ def attention(s):
     where = s.pick("scores", "q", "split", "input", "none")
     q = s.scaled(q, {"q": 0.3, "split": 0.6}[where]) if where in ("q", "split") else q
     k = s.scaled(k, 0.6) if where == "split" else k
-    q = s.over(q, s.add(s.apply(fn.ABS, s.tensor()), 1)) if where == "input" else q
+    q = s.times(q, s.tensor()) if where == "input" else q
     scores = s.either(
         plain=lambda: s.matmul(q, swapped(k), dtype),
         folded=lambda: s.reshape(

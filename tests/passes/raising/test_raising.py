@@ -188,6 +188,14 @@ def test_the_score_multiplies_by_the_models_own_scale(on_q):
     assert (result.op.name, scale.op.value) == ("mul", np.float32(1 / 3))
 
 
+def test_a_divisor_known_only_during_the_run_moves_into_the_score():
+    b = Builder()
+    q, k, v = operands(b)
+    scores = scores_of(b, q, b.div(k, b.input(F32, ())))
+    program, _, _ = checked(b, b.matmul(softmax(b, scores), v))
+    assert only_composite(program).operands[:3] == (q, k, v)
+
+
 def test_a_scale_moved_off_narrow_operands_does_not_overflow():
     b = Builder()
     q, k, v = operands(b, F16)

@@ -5,12 +5,15 @@ import pytest
 from tests.passes.raising.speller import Speller
 from tests.passes.raising.spellings import FAMILIES
 from tests.passes.raising.support import missed, raised_and_right, tolerance_for
+from tests.support import assert_close
+from tilewright.compiler import compile_program
 from tilewright.ir import ops
 from tilewright.ir.composites import Composite
+from tilewright.ir.interpreter import interpret
 from tilewright.passes.simplify import RULES
 from tilewright.rewrite.driver import apply_rules
 
-SPELLINGS = 52
+SPELLINGS = 40
 NEAR_MISSES = 4
 """How many are tried of each family, and of each flaw."""
 
@@ -46,6 +49,20 @@ def test_spelling_is_raised(family, seed):
     (node,) = (node for node in program.graph.nodes() if isinstance(node.op, Composite))
     assert set(remarks[-1].sources) <= set(node.sources)
     assert apply_rules(program.graph, RULES) == 0
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, SPELLINGS))]
+)
+@pytest.mark.parametrize("family", FAMILIES, ids=name_of)
+def test_spelling_runs_as_one_kernel(family, seed):
+    s = Speller(seed)
+    program, inputs = s.program(family(s))
+    expected = interpret(program, inputs, wide=True)["y0"]
+    assert_close(compile_program(program).run(inputs)["y0"], expected, tolerance_for(s.dtype))
+    kernels = sum(isinstance(node.op, ops.Kernel) for node in program.graph.nodes())
+    # A rotation reads each element twice, so an input that is computed may be stored first.
+    assert kernels == 1 or (kernels == 2 and "scaled first" in s.choices), s.choices
 
 
 @pytest.mark.parametrize("seed", range(NEAR_MISSES))

@@ -123,6 +123,13 @@ def _slices(term: Product) -> Iterator[Element]:
             yield factor
 
 
+def _twice(b: Builder, half: Node, concat: Node) -> Node:
+    """`concat(half, half)`, as a view."""
+    axis = _axis(concat)
+    apart = b.unsqueeze(half, [axis])
+    return b.reshape(b.broadcast(apart, _with(apart.shape, axis, 2)), concat.shape)
+
+
 @raises(_TWO_HALVES, root=ops.Concat)
 def rotate_pairs(b: Builder, root: Node, anchor: Node) -> Node | None:
     """`concat(p*c - q*s, q*c + p*s)` → `rotary(concat(p, q), concat(c, c), concat(s, s))`"""
@@ -146,7 +153,7 @@ def rotate_pairs(b: Builder, root: Node, anchor: Node) -> Node | None:
         if not reader.same_terms(high, [cos * Product.of(q), sin * Product.of(p)]):
             continue
         if whole := _whole(b, root, p, q):
-            tables = (b.concat([reader.build(b, t)] * 2, _axis(root)) for t in (cos, sin))
+            tables = (_twice(b, reader.build(b, t), root) for t in (cos, sin))
             return b.reshape(_emit(b, root, b.cast(whole, root.dtype), *tables), root.shape)
         problem = _NOT_HALVES
     if choices:
