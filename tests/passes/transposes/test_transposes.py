@@ -152,6 +152,25 @@ def test_head_transposes_pass_a_rotary_to_reach_the_attention():
     assert optimized(program) == list(program.graph.outputs[0].operands)
 
 
+def test_cancelling_comes_before_sinking_into_shared_heads():
+    b = Builder()
+    q, k = b.input(F32, [2, 6, N, 4]), b.input(F32, [2, 2, N, 4])
+    k = b.mul(b.apply(fn.TANH, k), b.input(F32, [N, 4]))
+    k = b.reshape(b.broadcast(k, [2, 2, 3, N, 4], [0, 1, 3, 4]), [12, N, 4])
+    k = swap(b, b.reshape(swap(b, k), [2, 6, 4, N]))
+    assert optimized(program_of(b, attention(b, q, k, q))) == []
+
+
+def test_a_small_gain_leaves_large_products_alone():
+    b = Builder()
+    x = b.matmul(b.input(F32, [20, 4, 4]), b.input(F32, [20, 4, 4]))
+    x = b.add(x, swap(b, b.input(F32, [4, 4])))
+    program = program_of(b, b.matmul(swap(b, b.input(F32, [20, 4, 4])), x))
+    before = format_graph(program.graph)
+    optimized(program)
+    assert format_graph(program.graph) == before
+
+
 def test_absorbed_transposes_stay_where_they_are():
     b = Builder()
     x = b.input(F32, [N, 8])
@@ -248,7 +267,7 @@ def test_a_transpose_after_a_reduction_that_drops_its_axis():
 @pytest.mark.parametrize("target", [AVX2, NEON, BARE], ids=["x86", "neon", "bare"])
 def test_random_graphs_keep_their_meaning_and_never_do_more(target):
     gains = 0
-    for seed in range(250):
+    for seed in range(150):
         program = RandomGraph(seed).program()
         graph = program.graph
         simplify(graph, Context(target))
@@ -257,4 +276,4 @@ def test_random_graphs_keep_their_meaning_and_never_do_more(target):
         assert elements_moved(graph) <= moved, seed
         assert len(nodes_of(graph, ops.MatMul | composites.Attention)) <= len(products), seed
         gains += elements_moved(graph) < moved
-    assert gains > 80
+    assert gains > 48

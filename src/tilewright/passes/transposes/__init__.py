@@ -15,6 +15,7 @@ Invariants:
 
 from collections import deque
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import TypeAlias
 
 from tilewright.ir import ops
@@ -37,7 +38,9 @@ def move_transposes(graph: Graph, context: Context) -> None:
     simplify(graph, context)
     for _ in range(MAX_ROUNDS):
         layouts = Layouts(graph, context.target.absorbs_transpose)
-        for region in _regions(layouts):
+        for candidate in _most_promising(layouts):
+            # Earlier moves may have taken some of its nodes, or changed what it gains.
+            region = {node: form for node, form in candidate.items() if node not in layouts.moved}
             if move := best_move(region, layouts.transfers(region)):
                 layouts.moved.update((node, region[node]) for node in move.nodes)
                 context.remarks.append(_remark(move))
@@ -47,23 +50,30 @@ def move_transposes(graph: Graph, context: Context) -> None:
         simplify(graph, context)
 
 
-def _regions(layouts: Layouts) -> Iterator[Region]:
+def _most_promising(layouts: Layouts) -> list[Region]:
+    """The regions that gain from a move, best first, so that cancelling comes before shifting."""
+    moves = ((best_move(x, layouts.transfers(x)), x) for x in _regions(layouts.nodes))
+    gains = [(move.gain, region) for move, region in moves if move]
+    return [region for _, region in sorted(gains, key=itemgetter(0), reverse=True)]
+
+
+def _regions(nodes: list[Node]) -> Iterator[Region]:
     """For each transpose, the nodes that could take it in: its producers, then its users."""
     tried: set[tuple[Node, Form]] = set()
-    for node in layouts.nodes:
+    for node in nodes:
         if isinstance(node.op, ops.Transpose):
             sinking = _at_producer(node.operands[0], node.op.permutation)
             for start in [*sinking, *_at_users(node, node.op.inverse)]:
-                if region := _spread(start, layouts, tried):
+                if region := _spread(start, tried):
                     yield region
 
 
-def _spread(start: Arrival, layouts: Layouts, tried: set[tuple[Node, Form]]) -> Region:
+def _spread(start: Arrival, tried: set[tuple[Node, Form]]) -> Region:
     region: dict[Node, Form] = {}
     pending = deque([start])
     while pending:
         node, port, order = pending.popleft()
-        if node in region or node in layouts.moved:
+        if node in region:
             continue
         form = carry(node, port, order)
         if form is None or (node, form) in tried:

@@ -1,7 +1,8 @@
 """Which nodes of a region should move: a minimum cut proposes them, and an exact count decides.
 
-An exposed transpose costs its elements. One that a product absorbs costs next to nothing, and is
-never traded for a new one, which would change the layout of whole layers for no gain.
+An exposed transpose costs its elements. One that a product absorbs costs next to nothing where it
+stands, but a new one costs a share of its elements. So a small gain never changes the layout of
+whole layers.
 """
 
 from collections import Counter
@@ -16,6 +17,9 @@ from tilewright.passes.transposes.layouts import Choice, Region, Transfer
 
 _TIER = 1 << 20
 """The factor between prices, where any number of the lesser must not outweigh the greater."""
+
+_EXPOSURE = 8
+"""How many times more an exposed transpose costs than a new one that is absorbed."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,15 @@ class Move:
     before: Tally
     after: Tally
 
+    @property
+    def gain(self) -> int:
+        return self.before.price - self.after.price
+
 
 def best_move(region: Region, transfers: Sequence[Transfer]) -> Move | None:
     before = _tally(transfers, ())
     # Hiding transposes in products may move more elements. Then the fewest elements will do.
-    for element_price in (0, _TIER**3):
+    for element_price in (0, _TIER**2):
         side = _network(transfers, element_price).source_side()
         nodes = [node for node in region if node in side]
         if not nodes:
@@ -69,9 +77,10 @@ def _is_needed(
 
 def _prices(transfer: Transfer) -> list[tuple[int, list[Choice | None]]]:
     """What it costs to be there at all and to be exposed, with the readers that cause each."""
+    price = _typical_count(transfer.value.shape) * _TIER
     return [
-        (1 if _is_needed(transfer, transfer.readers, ()) else _TIER, transfer.readers),
-        (_typical_count(transfer.value.shape) * _TIER**2, transfer.exposing),
+        (1 if _is_needed(transfer, transfer.readers, ()) else price, transfer.readers),
+        (price * _EXPOSURE, transfer.exposing),
     ]
 
 

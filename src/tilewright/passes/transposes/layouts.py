@@ -30,10 +30,11 @@ from tilewright.targets.target import Position, TransposePolicy
 Region: TypeAlias = Mapping[Node, Form]
 """Connected nodes, each with the form that it takes if it moves."""
 
-_PRODUCTS: dict[type[Op], tuple[Position, ...]] = {
+PRODUCT_OPERANDS: dict[type[Op], tuple[Position, ...]] = {
     ops.MatMul: (Position.OPERAND_A, Position.OPERAND_B),
     composites.Attention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
 }
+"""The ops that may absorb a transpose, and what the target calls their first operands."""
 
 
 class Choice(NamedTuple):
@@ -106,7 +107,7 @@ class Layouts:
         """For each value: the orders that `reader` may want, and as which operand of a product."""
         demands = defaultdict(list)
         for choice, form in self._options(reader, region):
-            positions = iter(_PRODUCTS.get(type(reader.op), ()))
+            positions = iter(_operand_positions(reader))
             for port, order in form.operands:
                 value, wanted = origin(reader.operands[port], order)
                 demands[value].append((choice, wanted, next(positions, None)))
@@ -115,7 +116,7 @@ class Layouts:
     def _is_absorbed(self, value: Node, permutation: Order, position: Position | None) -> bool:
         if position is not None and self.absorbs(permutation, position):
             return True
-        is_result = type(value.op) in _PRODUCTS and self.graph.use_count(value) == 1
+        is_result = type(value.op) in PRODUCT_OPERANDS and self.graph.use_count(value) == 1
         return is_result and self.absorbs(permutation, Position.RESULT)
 
     def rebuild(self) -> None:
@@ -146,6 +147,14 @@ class Layouts:
         rebuilt.outputs = [arranged(x, identity(x), x.sources) for x in self.graph.outputs]
         rebuilt.checks = self.graph.checks
         self.graph.become(rebuilt)
+
+
+def _operand_positions(reader: Node) -> tuple[Position, ...]:
+    """A product also absorbs what it reads through a reshape, as it does shared heads."""
+    if isinstance(reader.op, ops.Reshape) and len(reader.users) == 1:
+        (user,) = reader.users
+        return PRODUCT_OPERANDS.get(type(user.op), ())[user.operands.index(reader) :]
+    return PRODUCT_OPERANDS.get(type(reader.op), ())
 
 
 def _values_read(node: Node) -> Iterator[Node]:
