@@ -11,9 +11,7 @@ from tilewright.ir.program import Program
 from tilewright.runtime.executable import Executable, TensorSpec
 from tilewright.targets import Target
 from tilewright.vector.ir import Module
-from tilewright.vector.legalize import legalize
-from tilewright.vector.registers import Registers
-from tilewright.vector.verifier import verify
+from tilewright.vector.lowering import lower_module
 
 
 @dataclass
@@ -31,10 +29,7 @@ class Compiled:
 
     @cached_property
     def llvm(self) -> str:
-        legal = legalize(self.module, Registers(self.target))
-        for function in legal.values():
-            verify(function)
-        return write_llvm(legal)
+        return write_llvm(lower_module(self.module, self.target))
 
     @cached_property
     def assembly(self) -> str:

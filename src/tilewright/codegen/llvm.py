@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.codegen import streaming
 from tilewright.ir.dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I32, SIGNED, U32, DType
 from tilewright.vector import ir
 from tilewright.vector.ir import ADDRESS, Block, Function, Instruction, Module, Type, Value
@@ -73,6 +74,9 @@ class _Writer:
         self.put(f"ret {self.typed(body.results[0])}" if body.results else "ret void")
         linkage = "" if function.exported else "internal "
         attributes = "nounwind noinline" + " optnone" * function.cold
+        if function.streaming:
+            attributes += f" {streaming.ATTRIBUTES}"
+            self.shared["streaming"] = streaming.SUPPORT
         header = f"define {linkage}{result} @{function.name}({parameters}) {attributes} {{\nstart:"
         return "\n".join([header, *self.lines, "}"])
 
@@ -116,6 +120,14 @@ class _Writer:
 
     def arguments(self, values: Sequence[Value]) -> list[tuple[str, str]]:
         return [(llvm_type(value.type), self.name(value)) for value in values]
+
+    def true_to_type(self, value: Value) -> tuple[str, str]:
+        """An argument for an instruction that multiplies bf16, and so wants more than its bits."""
+        type = llvm_type(value.type)
+        if value.dtype != BF16:
+            return type, self.name(value)
+        type = type.replace("i16", "bfloat")
+        return type, self.let(f"bitcast {self.typed(value)} to {type}")
 
     def block(self, block: Block) -> None:
         for instruction in block.instructions:
@@ -186,6 +198,8 @@ class _Writer:
             case ir.Prefetch():
                 for_reading_into_l2 = [("i32", "0"), ("i32", "2"), ("i32", "1")]
                 self.call(None, "@llvm.prefetch.p0", self.arguments(operands) + for_reading_into_l2)
+            case ir.OnTile(name):
+                self.call(None, f"@{name}", [self.true_to_type(x) for x in operands])
             case ir.Call():
                 self.invoke(op, operands, None)
             case ir.ReturnIf():

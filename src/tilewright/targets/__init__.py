@@ -10,7 +10,7 @@ from tilewright.targets.target import Position, Product, Target
 
 __all__ = ["BASELINES", "Position", "Product", "Target", "find_target"]
 
-BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, arm.NEON)}
+BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, arm.SME, arm.NEON)}
 """`host` is the first of these that the CPU can run."""
 
 _NAME = re.compile(

@@ -1,12 +1,24 @@
 """64-bit Arm."""
 
-from tilewright.ir.dtypes import I8, I32, U8
+from dataclasses import replace
+
+from tilewright.ir.dtypes import BF16, F16, F32, I8, I32, U8
 from tilewright.targets.target import Position, Product, Target, keeps_rows, swaps_rows_and_columns
 
 
 def neon_absorbs_transpose(permutation: tuple[int, ...], position: Position) -> bool:
     """By-lane FMAs load A along its rows, so a swapped A would be read an element at a time."""
     if position in (Position.OPERAND_A, Position.ELSEWHERE):
+        return keeps_rows(permutation)
+    return keeps_rows(permutation) or swaps_rows_and_columns(permutation)
+
+
+def sme_absorbs_transpose(permutation: tuple[int, ...], position: Position) -> bool:
+    """A swapped A is what outer products want.
+
+    A swapped B would be transposed by NEON for every block of rows, while the matrix unit waits.
+    """
+    if position in (Position.OPERAND_B, Position.ELSEWHERE):
         return keeps_rows(permutation)
     return keeps_rows(permutation) or swaps_rows_and_columns(permutation)
 
@@ -26,4 +38,25 @@ NEON = Target(
         Product(I32, I8, U8, "i8mm", "llvm.aarch64.neon.usdot.v4i32.v16i8"),
     ),
     absorbs_transpose=neon_absorbs_transpose,
+)
+
+_OUTER_PRODUCTS = {
+    (F32, BF16, BF16): "mopa.wide.nxv8bf16",
+    (F32, F16, F16): "mopa.wide.nxv8f16",
+    (F32, F32, F32): "mopa.nxv4f32",
+    (I32, I8, I8): "smopa.wide.nxv16i8",
+    (I32, U8, U8): "umopa.wide.nxv16i8",
+    (I32, I8, U8): "sumopa.wide.nxv16i8",
+    (I32, U8, I8): "usmopa.wide.nxv16i8",
+}
+
+SME = replace(
+    NEON,
+    baseline="aarch64-sme",
+    features=NEON.features | {"sme"},  # Not SVE, which Apple's CPUs have only while streaming.
+    products=tuple(
+        Product(*types, "sme", f"llvm.aarch64.sme.{name}", scalable=True)
+        for types, name in _OUTER_PRODUCTS.items()
+    ),
+    absorbs_transpose=sme_absorbs_transpose,
 )

@@ -27,6 +27,10 @@ class Type:
     scalable: bool = False
     """Whether each size is multiplied by the vector length, in units of 128 bits."""
 
+    @property
+    def is_tile(self) -> bool:
+        return len(self.shape) == 2
+
     def of(self, dtype: DType) -> Type:
         return replace(self, dtype=dtype)
 
@@ -286,6 +290,20 @@ class WriteTile(Op):
     """`(tile, address, stride[, rows, columns])`, laid out as for `ReadTile`."""
 
     transposed: bool = False
+
+
+@dataclass(frozen=True)
+class NewTile(Op):
+    """One tile of a matrix unit, which holds junk unless it is `zeroed`."""
+
+    zeroed: bool = False
+
+
+@dataclass(frozen=True)
+class OnTile(Op):
+    """An instruction of a matrix unit, by LLVM's name. It gives its tile again if it changes it."""
+
+    name: str
 
 
 @dataclass(frozen=True)

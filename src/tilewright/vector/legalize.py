@@ -13,7 +13,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.targets import Product, Target
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
-from tilewright.vector.ir import Block, Function, Instruction, Module, Type, Value
+from tilewright.vector.ir import Block, Function, Instruction, Type, Value
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Unit(Protocol):
     def register(self, piece: Type) -> Type:
         """The type that holds a piece."""
 
+    def splat(self, b: Builder, scalar: Value, piece: Type) -> Value:
+        """A new piece, in the type that holds it, with `scalar` in every element."""
+
     def read(self, b: Builder, source: Transfer) -> Values: ...
 
     def write(self, b: Builder, pieces: Values, destination: Transfer) -> None: ...
@@ -92,34 +95,27 @@ def _values(block: Block) -> Iterator[Value]:
             yield from _values(inner)
 
 
-def _is_tile(type: Type) -> bool:
-    return len(type.shape) == 2
-
-
-def legalize(module: Module, unit: Unit) -> Module:
-    legal = dict(module)
-    for function in module.values():
-        if any(_is_tile(value.type) for value in _values(function.body)):
-            _Splitter(legal, function, unit).run()
-    return legal
+def legalize(function: Function, unit: Unit) -> Function:
+    if not any(value.type.is_tile for value in _values(function.body)):
+        return function
+    b = Builder({}, function.name, [x.type for x in function.body.arguments])
+    b.finish(*_Splitter(b, unit).copy(function.body, b.arguments))
+    return replace(function, body=b.function.body)
 
 
 class _Splitter:
-    def __init__(self, module: Module, function: Function, unit: Unit) -> None:
-        self.module, self.function, self.unit = module, function, unit
-        self.b = Builder(module, function.name, [x.type for x in function.body.arguments])
+    def __init__(self, b: Builder, unit: Unit) -> None:
+        self.b, self.unit = b, unit
         self.pieces: dict[Value, Values] = {}
         self.frozen: dict[Value, Transfer] = {}
         self.lazy: dict[Value, Lazy] = {}
-
-    def run(self) -> None:
-        self.b.finish(*self._copy(self.function.body, self.b.arguments))
-        self.module[self.function.name] = replace(self.function, body=self.b.function.body)
+        self.splats: dict[Value, Value] = {}
+        """The element of each. A unit may change a piece in place, so every use gets its own."""
 
     def _types(self, values: Values) -> list[Type]:
         types = []
         for value in values:
-            if _is_tile(value.type):
+            if value.type.is_tile:
                 piece = self.unit.piece(value.type)
                 types += [self.unit.register(piece)] * len(piece_offsets(value.type, piece))
             else:
@@ -129,20 +125,27 @@ class _Splitter:
     def _flat(self, values: Values) -> list[Value]:
         flat: list[Value] = []
         for value in values:
-            if value.constant is not None:
-                flat += [self.b.constant(value.constant, type) for type in self._types([value])]
+            if value.constant is not None and not value.type.is_tile:
+                flat.append(self.b.constant(value.constant, value.type))
+            elif value.constant is not None or value in self.splats:
+                flat += self._splat(value)
             elif value in self.frozen:
                 flat += self.unit.read(self.b, self.frozen[value])
             else:
                 flat += self.pieces[value]
         return flat
 
+    def _splat(self, tile: Value) -> Values:
+        known = tile.constant
+        element = self.splats[tile] if known is None else self.b.constant(known, Type(tile.dtype))
+        return [self.unit.splat(self.b, element, type) for type in self._types([tile])]
+
     def _define(self, values: Values, flat: Values) -> None:
         for value in values:
             count = len(self._types([value]))
             self.pieces[value], flat = flat[:count], flat[count:]
 
-    def _copy(self, block: Block, arguments: Values) -> Values:
+    def copy(self, block: Block, arguments: Values) -> Values:
         self._define(block.arguments, arguments)
         for instruction in block.instructions:
             self._split(instruction)
@@ -168,6 +171,8 @@ class _Splitter:
             case ir.WriteTile(transposed):
                 destination = self._transfer(operands[0].type, operands[1:], transposed)
                 unit.write(b, self._flat(operands[:1]), destination)
+            case ir.Splat() if results[0].type.is_tile:
+                (self.splats[results[0]],) = self._flat(operands)
             case ir.Line():
                 self.lazy[results[0]] = Lazy(self.frozen[operands[0]], op, results[0].type)
             case ir.Convert() | ir.Bitcast() if operands[0] in self.lazy:
@@ -187,10 +192,10 @@ class _Splitter:
                 self._define(results, flat)
 
     def _piecewise(self, op: ir.Op, operands: Values, types: Sequence[Type]) -> Values:
-        parts = [self._flat([x]) * (1 if _is_tile(x.type) else len(types)) for x in operands]
+        parts = [self._flat([x]) * (1 if x.type.is_tile else len(types)) for x in operands]
         return [self.b.emit(op, [x[i] for x in parts], type) for i, type in enumerate(types)]
 
     def _nested(self, block: Block) -> Block:
         with self.b.nested(self._types(block.arguments)) as copy:
-            copy.results = tuple(self._copy(block, copy.arguments))
+            copy.results = tuple(self.copy(block, copy.arguments))
         return copy

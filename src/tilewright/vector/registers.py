@@ -21,6 +21,9 @@ class Registers:
     def register(self, piece: Type) -> Type:
         return Type(piece.dtype, piece.shape[1:])
 
+    def splat(self, b: Builder, scalar: Value, piece: Type) -> Value:
+        return b.splat(scalar, piece)
+
     def read(self, b: Builder, source: Transfer) -> Values:
         if source.transposed:
             return self._transposed(b, self.read(b, _flipped(source)), source.type)

@@ -10,7 +10,10 @@ class MalformedFunctionError(AssertionError):
 
 
 def verify(function: Function) -> None:
-    _verify_block(function, function.body, set())
+    body = function.body
+    if function.streaming and any(x.type.shape for x in (*body.arguments, *body.results)):
+        raise MalformedFunctionError(f"{function.name} passes a vector across a change of mode")
+    _verify_block(function, body, set())
 
 
 def _verify_block(function: Function, block: Block, visible: set[Value]) -> None:
@@ -20,7 +23,9 @@ def _verify_block(function: Function, block: Block, visible: set[Value]) -> None
     own = list(block.arguments)
     visible.update(own)
     for instruction in block.instructions:
-        problem = _problem(instruction) if defined(instruction.operands) else "is out of scope"
+        problem = _problem(instruction) or _mode_problem(instruction, function.streaming)
+        if not defined(instruction.operands):
+            problem = "is out of scope"
         if problem:
             types = [x.type for x in instruction.operands]
             raise MalformedFunctionError(
@@ -35,10 +40,26 @@ def _verify_block(function: Function, block: Block, visible: set[Value]) -> None
     visible.difference_update(own)
 
 
+def _mode_problem(instruction: Instruction, streaming: bool) -> str | None:
+    """Streaming mode has no NEON, and a CPU with SME need not have SVE outside that mode."""
+    op = instruction.op
+    vectors = [x.type for x in (*instruction.operands, *instruction.results) if x.type.shape]
+    if not streaming:
+        needs_mode = isinstance(op, ir.VectorScale | ir.OnTile) or any(x.scalable for x in vectors)
+        return "is illegal outside streaming mode" if needs_mode else None
+    if any(type.dtype == ir.ADDRESS for type in vectors):
+        return "gathers or scatters while streaming"
+    if isinstance(op, ir.Step | ir.Shuffle) or not all(type.scalable for type in vectors):
+        return "needs vectors of a fixed length while streaming"
+    if isinstance(op, ir.Call | ir.MathCall):
+        return "calls a function while streaming"
+    return None
+
+
 def _problem(instruction: Instruction) -> str | None:
     operands = [x.type for x in instruction.operands]
     results = [x.type for x in instruction.results]
-    if any(len(type.shape) > 1 for type in operands + results):
+    if any(type.is_tile for type in operands + results):
         return "holds a tile that was not legalized"
     match instruction.op:
         case ir.Arith() | ir.Compare() | ir.MathCall():

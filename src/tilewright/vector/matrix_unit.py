@@ -1,0 +1,151 @@
+"""Tiles in SME's ZA array, where a piece is one of the square tiles of its element type.
+
+A side of a piece is one scalable vector, so every offset is scaled by the vector length. Pieces
+stay values of 2-D type here. `allocation` then gives each its number.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.ir.dtypes import BOOL, I32
+from tilewright.targets import Target
+from tilewright.vector import ir
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import Type, Value
+from tilewright.vector.legalize import Factor, Transfer, piece_offsets, product_for
+
+GRANULE = 16
+"""The bytes of the shortest vector."""
+
+_SIZE_LETTERS = {1: "b", 2: "h", 4: "w", 8: "d", 16: "q"}
+
+
+@dataclass
+class MatrixUnit:
+    target: Target
+
+    def piece(self, tile: Type) -> Type:
+        return Type(tile.dtype, (_side(tile),) * 2, scalable=True)
+
+    def register(self, piece: Type) -> Type:
+        return piece
+
+    def splat(self, b: Builder, scalar: Value, piece: Type) -> Value:
+        known = scalar.constant
+        is_zero = known is not None and not any(np.array(known, piece.dtype).tobytes())
+        fresh = b.perform(ir.NewTile(zeroed=is_zero), [], [piece])
+        if is_zero:
+            return fresh[0]
+        side, size = _side(piece), piece.dtype.itemsize
+        bits = b.bitcast(scalar, np.dtype(f"u{size}"))
+        row = b.splat(bits, Type(bits.dtype, (side,), scalable=True))
+        write = ir.OnTile(f"llvm.aarch64.sme.write.horiz.nxv{side}i{8 * size}")
+
+        def fill(i: Value, tiles: Values) -> Values:
+            return b.perform(write, [*tiles, b.convert(i, I32), _mask(b, side), row], [piece])
+
+        return b.fold(0, b.scaled(side), 1, fresh, fill)[0]
+
+    def read(self, b: Builder, source: Transfer) -> Values:
+        """One loop loads a slice of every piece. A masked element is loaded as 0."""
+        piece = self.piece(source.type)
+        load, place = self._slices(b, "ld1", source)
+        offsets = piece_offsets(source.type, piece)
+        fresh = [b.perform(ir.NewTile(), [], [piece])[0] for _ in offsets]
+
+        def advance(i: Value, tiles: Values) -> Values:
+            return [
+                b.perform(load, [*place(i, *offset), tile, b.convert(i, I32)], [piece])[0]
+                for offset, tile in zip(offsets, tiles, strict=True)
+            ]
+
+        return b.fold(0, b.scaled(_side(piece)), 1, fresh, advance)
+
+    def write(self, b: Builder, pieces: Values, destination: Transfer) -> None:
+        """One loop stores a slice of every piece."""
+        piece = self.piece(destination.type)
+        store, place = self._slices(b, "st1", destination)
+        count = b.scaled(_side(piece))
+        if destination.bounds:
+            count = b.min(count, destination.bounds[destination.transposed])
+        with b.loop(0, count) as i:
+            for offset, tile in zip(piece_offsets(destination.type, piece), pieces, strict=True):
+                b.perform(store, [*place(i, *offset), tile, b.convert(i, I32)])
+
+    def _slices(
+        self, b: Builder, verb: str, where: Transfer
+    ) -> tuple[ir.OnTile, Callable[[Value, int, int], Values]]:
+        """The instruction, and the mask and address of slice `i` of the piece at a row and column.
+
+        A slice is contiguous in memory, so in a transposed transfer it is a column of its piece.
+        """
+        letter = _SIZE_LETTERS[where.type.dtype.itemsize]
+        direction = "vert" if where.transposed else "horiz"
+
+        def place(i: Value, row: int, column: int) -> Values:
+            major, minor = (column, row) if where.transposed else (row, column)
+            return _run(b, where, b.scaled(major) + i, minor, _side(where.type))
+
+        return ir.OnTile(f"llvm.aarch64.sme.{verb}{letter}.{direction}"), place
+
+    def outer_product(
+        self, b: Builder, column: Factor, row: Factor, pieces: Values, tile: Type, bounds: Values
+    ) -> Values:
+        piece, side = self.piece(tile), _side(tile)
+        offsets = piece_offsets(tile, piece)
+        product = product_for(self.target, column, row, tile)
+        assert product.intrinsic
+
+        def parts(axis: int, factor: Factor) -> dict[int, tuple[Value, Value]]:
+            """The mask and the factors for the pieces at each offset along an axis."""
+            found = {}
+            for start in range(0, tile.shape[axis], side):
+                count = (bounds[axis] - b.scaled(start)) * product.ways if bounds else None
+                mask = _mask(b, side * product.ways, count)
+                found[start] = mask, _part(b, factor, start, side, product.ways)
+            return found
+
+        lefts, rights = parts(0, column), parts(1, row)
+        sums: list[Value] = []
+        for (i, j), total in zip(offsets, pieces, strict=True):
+            masks, factors = zip(lefts[i], rights[j], strict=True)
+            sums += b.perform(ir.OnTile(product.intrinsic), [total, *masks, *factors], [piece])
+        return sums
+
+
+def _side(tile: Type) -> int:
+    return GRANULE // tile.dtype.itemsize
+
+
+def _mask(b: Builder, lanes: int, count: Value | None = None) -> Value:
+    """The first `count` lanes, where `count` may be negative, or else all of them."""
+    type = Type(BOOL, (lanes,), scalable=True)
+    if count is None:
+        return b.constant(True, type)
+    return b.emit(ir.FirstLanes(), [b.max(count, 0)], type)
+
+
+def _run(b: Builder, where: Transfer, major: Value, minor: int, lanes: int) -> tuple[Value, Value]:
+    """The mask and the address of contiguous elements, from the scalable offset `minor` on."""
+    start, count = b.scaled(minor), None
+    if where.bounds:
+        majors, minors = where.bounds[::-1] if where.transposed else where.bounds
+        count = b.select(major < majors, minors - start, 0)
+    address = b.offset(where.address, major * where.stride + start, where.type.dtype)
+    return _mask(b, lanes, count), address
+
+
+def _part(b: Builder, factor: Factor, start: int, side: int, ways: int) -> Value:
+    if isinstance(factor, Value):
+        type = Type(factor.dtype, (side * ways,), scalable=True)
+        return b.emit(ir.Part(start * ways), [factor], type)
+    source, line = factor.source, factor.line
+    if line.axis != source.transposed:
+        raise UnsupportedError(
+            f"a factor from {source.type} is not contiguous, so SME cannot load it"
+        )
+    mask, address = _run(b, source, b.constant(line.position), start, side)
+    return factor.finish(b, b.load(Type(source.type.dtype, (side,), scalable=True), address, mask))
