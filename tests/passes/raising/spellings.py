@@ -194,8 +194,8 @@ def rotary(s):
         negated = s.either(neg=lambda: s.apply(fn.NEG, q), mul=lambda: s.times(q, -1))
         turned = s.times(join(s.flawed("sign", q, negated), p), sin)
         return s.either(
-            add=lambda: s.plus(s.times(x, cos), turned),
-            sub=lambda: s.minus(s.times(x, cos), turned),
+            forwards=lambda: s.plus(s.times(x, cos), turned),
+            backwards=lambda: s.minus(s.times(x, cos), turned),
         )
     table = s.tensor(length, 2 * half)
     cos, sin = s.slice(table, 1, 0, half), s.slice(table, 1, half, half)

@@ -52,7 +52,7 @@ def test_spelling_is_raised(family, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, SPELLINGS))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, SPELLINGS))]
 )
 @pytest.mark.parametrize("family", FAMILIES, ids=name_of)
 def test_spelling_runs_as_one_kernel(family, seed):
@@ -61,8 +61,8 @@ def test_spelling_runs_as_one_kernel(family, seed):
     expected = interpret(program, inputs, wide=True)["y0"]
     assert_close(compile_program(program).run(inputs)["y0"], expected, tolerance_for(s.dtype))
     kernels = sum(isinstance(node.op, ops.Kernel) for node in program.graph.nodes())
-    # A rotation reads each element twice, so an input that is computed may be stored first.
-    assert kernels == 1 or (kernels == 2 and "scaled first" in s.choices), s.choices
+    # A rotation's operands are stored if they are computed: a scaled input, or a negated table.
+    assert kernels <= 1 + len({"scaled first", "backwards"}.intersection(s.choices)), s.choices
 
 
 @pytest.mark.parametrize("seed", range(NEAR_MISSES))

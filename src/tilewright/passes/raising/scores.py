@@ -58,10 +58,8 @@ class Score:
             return b.input(dtype, ())
         value = b.input(working_type(dtype), ())
         for function, factor in self.factors:
-            scalar = self.outer.cast(self.outer.reshape(factor, ()), value.dtype)
-            value = b.apply(
-                function, value, self._extra(self.outer.broadcast(scalar, self.frame.root.shape))
-            )
+            spread = self.outer.broadcast(self.outer.reshape(factor, ()), self.frame.root.shape)
+            value = b.apply(function, value, b.cast(self._extra(spread), value.dtype))
         return b.cast(value if self.scale == 1 else b.mul(value, self.scale), dtype)
 
     def finish(self, dependent: set[Node]) -> Graph:
