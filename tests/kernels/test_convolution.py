@@ -1,0 +1,219 @@
+"""Convolution kernels against a direct sum over taps in NumPy."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, program_of, random_array
+from tilewright.compiler import compile_program
+from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Conv
+from tilewright.ir.convolution import Winograd
+from tilewright.ir.dtypes import BF16, F16, F32, F64, FLOATS, I8, I32, U8, working_type
+from tilewright.ir.ops import Kernel
+from tilewright.ir.sizes import Symbol
+from tilewright.passes.context import Context
+from tilewright.pipeline import lower
+from tilewright.targets import find_target
+
+HOST = find_target("host")
+TARGETS = ["host", *["x86-64-avx2"] * (HOST.architecture == "x86-64")]
+
+
+@dataclass(frozen=True)
+class Case:
+    image: tuple
+    filters: tuple
+    before: tuple = ()
+    after: tuple = ()
+    strides: tuple = ()
+    dilations: tuple = ()
+
+    def op(self, dtype=F32):
+        rank = len(self.image) - 2
+        before = self.before or (0,) * rank
+        strides, dilations = (given or (1,) * rank for given in (self.strides, self.dilations))
+        groups = self.image[-1] // self.filters[-2]
+        return Conv(strides, dilations, before, self.after or before, groups, dtype)
+
+
+def direct(op, x, w, fill=0):
+    wide = np.float64 if x.dtype in FLOATS else np.int64
+    pads = [(0, 0), *zip(op.before, op.after, strict=True), (0, 0)]
+    x, w = np.pad(x.astype(wide), pads, constant_values=fill), w.astype(wide)
+    axes = list(zip(x.shape[1:-1], w.shape[:-2], op.strides, op.dilations, strict=True))
+    counts = [len(range(0, size - (taps - 1) * d, s)) for size, taps, s, d in axes]
+    y = np.zeros((len(x), *counts, op.groups, w.shape[-1] // op.groups), wide)
+    for tap in itertools.product(*map(range, w.shape[:-2])):
+        part = x
+        for axis, (k, count, (*_, s, d)) in enumerate(zip(tap, counts, axes, strict=True), 1):
+            part = part.take(k * d + s * np.arange(count), axis)
+        part = part.reshape(*y.shape[:-1], w.shape[-2])
+        y += np.einsum("...gi,igo->...go", part, w[tap].reshape(-1, *y.shape[-2:]))
+    return y.reshape(*y.shape[:-2], w.shape[-1]).astype(F64 if wide is np.float64 else I32)
+
+
+def operands(case, dtype=F32, weight_dtype=None):
+    rng = np.random.default_rng(0)
+    x = random_array(rng, dtype, case.image)
+    return x, random_array(rng, weight_dtype or dtype, case.filters)
+
+
+def dynamic(shape):
+    return (*(Symbol(f"s{axis}") for axis in range(len(shape) - 1)), shape[-1])
+
+
+def convolution(case, w, shape):
+    b = Builder()
+    return program_of(b, b.emit(case.op(), b.input(F32, shape), b.constant(w)))
+
+
+CASES = {
+    "pointwise": Case((2, 5, 7, 19), (1, 1, 19, 53)),
+    "pointwise, strided and padded": Case((2, 9, 7, 24), (1, 1, 24, 8), (1, 0), (0, 2), (2, 3)),
+    "stem": Case((2, 23, 30, 3), (7, 7, 3, 20), (3, 3), strides=(2, 2)),
+    "deep": Case((1, 27, 26, 101), (3, 3, 101, 9), (1, 1), (0, 1), strides=(2, 2)),
+    "dilated": Case((1, 9, 11, 17), (3, 2, 17, 5), (4, 1), (0, 3), dilations=(2, 3)),
+    "grouped": Case((2, 6, 7, 15), (3, 3, 5, 21), (1, 1)),
+    "one channel": Case((2, 40, 1), (10, 1, 7), (9,), (1,), strides=(5,)),
+    "1-D, unpadded": Case((3, 20, 6), (3, 6, 18)),
+    "3-D": Case((2, 4, 5, 6, 7), (2, 3, 3, 7, 10), (1, 0, 1), (0, 1, 2), strides=(1, 2, 1)),
+    "depthwise": Case((2, 7, 19, 37), (3, 3, 1, 37), (1, 1)),
+    "depthwise, strided": Case((1, 9, 21, 300), (5, 5, 1, 300), (2, 1), (1, 2), (2, 2)),
+    "depthwise, long": Case((2, 50, 20), (13, 1, 20), (24,), (0,), dilations=(2,)),
+    "depthwise, 3-D": Case((1, 3, 4, 5, 3), (2, 2, 2, 1, 3)),
+    "multiplier 3": Case((2, 5, 9, 19), (3, 3, 1, 57), (1, 1)),
+    "multiplier 20": Case((1, 5, 9, 3), (3, 3, 1, 60), (1, 1)),
+    "winograd": Case((2, 19, 26, 70), (3, 3, 70, 75), (1, 0), (2, 1)),
+    "winograd, small": Case((1, 5, 7, 130), (3, 3, 130, 140), (1, 1)),
+}
+EACH_KERNEL = ["stem", "depthwise", "winograd"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_fixed_sizes(name, target):
+    case = CASES[name]
+    x, w = operands(case)
+    model = compile_program(convolution(case, w, x.shape), target)
+    assert_close(model(x), direct(case.op(), x, w))
+
+
+@pytest.mark.parametrize(("name", "tile"), [("winograd", 4), ("winograd, small", 2)])
+def test_the_cases_cover_both_tiles(name, tile):
+    x, w = operands(CASES[name])
+    program = convolution(CASES[name], w, x.shape)
+    lower(program, Context(HOST))
+    (kernel,) = (node.op for node in program.graph.nodes() if isinstance(node.op, Kernel))
+    assert Winograd(tile) in [node.op for node in kernel.body.nodes()]
+
+
+@pytest.mark.parametrize("name", [*EACH_KERNEL, "pointwise", "deep", "grouped", "3-D"])
+def test_dynamic_sizes_with_bias_residual_and_activation(name):
+    case, b = CASES[name], Builder()
+    rng, (x, w) = np.random.default_rng(1), operands(case)
+    bias = random_array(rng, F32, w.shape[-1:])
+    y = b.emit(case.op(), b.input(F32, dynamic(x.shape)), b.constant(w))
+    residual = b.conform(
+        b.input(F32, (Symbol("r"), *y.shape[-1:])), (y.type.count // len(bias), len(bias))
+    )
+    y = b.maximum(b.add(b.add(y, b.constant(bias)), b.reshape(residual, y.shape)), 0)
+    model = compile_program(program_of(b, y))
+    rank = x.ndim - 2
+    for leading in [x.shape[:-1], (3, *[1] * rank), (0, *[8] * rank), (1, *(9, 33, 2)[:rank])]:
+        x = random_array(rng, F32, (*leading, x.shape[-1]))
+        expected = direct(case.op(), x, w)
+        extra = random_array(rng, F32, expected.shape)
+        actual = model(x, extra.reshape(-1, len(bias)))
+        assert_close(actual, np.maximum(expected + bias + extra, 0))
+
+
+@pytest.mark.parametrize("name", EACH_KERNEL)
+def test_padding_that_depends_on_the_size(name):
+    case = CASES[name]
+    (x, w), shape = operands(case), dynamic(case.image)
+
+    def padded(image):
+        return replace(case, before=(image[1] % 3, 1), after=(0, image[2] % 4))
+
+    model = compile_program(convolution(padded(shape), w, shape))
+    for image in (x, x[:, 1:, 1:]):
+        assert_close(model(image), direct(padded(image.shape).op(), image, w))
+
+
+@pytest.mark.parametrize("name", [*EACH_KERNEL, "pointwise", "grouped"])
+def test_channels_first_with_weights_that_are_inputs(name):
+    case, b = CASES[name], Builder()
+    x, w = operands(case)
+    inputs = x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1)
+    image, filters = (b.input(F32, array.shape) for array in inputs)
+    y = b.emit(case.op(), b.move_axis(image, 1, -1), b.transpose(filters, (2, 3, 1, 0)))
+    model = compile_program(program_of(b, b.move_axis(y, -1, 1)))
+    assert_close(model(*inputs), direct(case.op(), x, w).transpose(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("name", ["dilated", "stem", "depthwise"])
+@pytest.mark.parametrize("dtype", [F16, BF16, F64], ids=str)
+def test_other_floats(name, dtype):
+    case, b = CASES[name], Builder()
+    x, w = operands(case, dtype)
+    op = case.op(working_type(dtype))
+    model = compile_program(program_of(b, b.emit(op, b.input(dtype, x.shape), b.constant(w))))
+    assert_close(model(x), direct(op, x, w), 1e-13 if dtype == F64 else 1e-5)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("pointwise", U8), ("stem", U8), ("deep", I8), ("grouped", U8), ("depthwise", U8)],
+    ids=str,
+)
+def test_integers_padded_with_a_zero_point(name, dtype, target):
+    case, b, rng = CASES[name], Builder(), np.random.default_rng(2)
+    x, w = (rng.integers(0, 256, shape).astype(U8) for shape in (case.image, case.filters))
+    x, w, op = x.view(dtype), w.view(I8), case.op(I32)
+    image = b.input(dtype, x.shape)
+    padded = b.pad(image, (0, *op.before, 0), (0, *op.after, 0), b.input(dtype, ()))
+    y = b.emit(replace(op, before=(0, 0), after=(0, 0)), padded, b.constant(w))
+    model = compile_program(program_of(b, y), target)
+    assert_close(model(x, np.array(113, dtype)), direct(op, x, w, 113))
+
+
+@pytest.mark.parametrize("name", EACH_KERNEL)
+def test_neither_threads_nor_other_items_change_a_bit(name):
+    case = CASES[name]
+    x, w = operands(case)
+    one, three = (
+        compile_program(convolution(case, w, dynamic(x.shape)), threads=n) for n in (1, 3)
+    )
+    beside_nans = np.concatenate([np.full_like(x, np.nan), x, np.full_like(x, np.inf)])
+    np.testing.assert_array_equal(three(beside_nans)[2:4], one(x))
+
+
+def test_an_image_that_is_a_slice_of_channels():
+    case, b = CASES["stem"], Builder()
+    x, w = operands(case)
+    wider = np.concatenate([x + 1, x], -1)
+    y = b.emit(case.op(), b.slice(b.input(F32, wider.shape), -1, 3, 3), b.constant(w))
+    assert_close(compile_program(program_of(b, y))(wider), direct(case.op(), x, w))
+
+
+def test_convolutions_that_share_their_padding():
+    b = Builder()
+    cases = [Case((1, 6, 9, 8), w, (1, 1)) for w in [(3, 3, 8, 8), (3, 3, 1, 8), (3, 3, 4, 8)]]
+    image, (x, _) = b.input(F32, cases[0].image), operands(cases[0])
+    results = [b.emit(case.op(), image, b.constant(operands(case)[1])) for case in cases]
+    model = compile_program(program_of(b, b.mul(b.add(results[0], results[1]), results[2])))
+    first, second, third = (direct(case.op(), x, operands(case)[1]) for case in cases)
+    assert_close(model(x), (first + second) * third)
+
+
+def test_a_constant_of_the_whole_shape_is_not_a_bias():
+    case, b = Case((1, 3, 3, 136), (1, 1, 34, 136)), Builder()
+    x, w = operands(case)
+    addend = random_array(np.random.default_rng(3), F32, x.shape)
+    y = b.add(b.emit(case.op(), b.input(F32, x.shape), b.constant(w)), b.constant(addend))
+    model = compile_program(program_of(b, b.mul(y, b.constant(addend))))
+    assert_close(model(x), (direct(case.op(), x, w) + addend) * addend)
