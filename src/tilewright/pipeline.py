@@ -10,8 +10,10 @@ from tilewright.ir.program import Program
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose
 from tilewright.passes.pack import pack_weights
+from tilewright.passes.quantize import lower_quantization
 from tilewright.passes.raising import raise_ops
 from tilewright.passes.simplify import simplify
+from tilewright.passes.split import split_reductions
 from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import move_transposes
 from tilewright.passes.unify import unify_sizes
@@ -22,13 +24,15 @@ PASSES: dict[str, Pass] = {
     "unify": unify_sizes,
     "simplify": simplify,
     "raise": raise_ops,
+    "quantize": lower_quantization,
     "transposes": move_transposes,
     "decompose": decompose,
+    "split": split_reductions,
     "pack": pack_weights,
     "tokenize": tokenize,
 }
 
-OPTIMIZATIONS = ("raise", "transposes")
+OPTIMIZATIONS = ("raise", "quantize", "transposes")
 """The minimal pipeline skips these, and tokenizes without fusing."""
 
 

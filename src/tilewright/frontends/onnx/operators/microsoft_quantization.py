@@ -1,0 +1,157 @@
+"""The quantised operators that ONNX Runtime's tools write."""
+
+import numpy as np
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.operators.microsoft import (
+    add_all,
+    microsoft,
+    refuse_options,
+    standard,
+)
+from tilewright.frontends.onnx.operators.quantization import (
+    dequantize,
+    multiply,
+    quantize,
+    quantize_dynamically,
+    spread,
+    zero_point,
+)
+from tilewright.frontends.onnx.operators.sliding import channels_first, channels_last
+from tilewright.ir import composites
+from tilewright.ir import functions as fn
+from tilewright.ir.builder import Builder, normal_axis
+from tilewright.ir.dtypes import F32, U8, DType
+from tilewright.ir.graph import Node, expect
+from tilewright.ir.sizes import Size, ceil_div
+
+
+@microsoft("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(b: Builder, node: OnnxNode) -> Node:
+    x, scale, zero = quantize_dynamically(b, node[0])
+    y = multiply(b, x, zero, node[1], node.optional(3), scale, node[2])
+    return add_all(b, y, node.optional(4))
+
+
+@microsoft("MatMulIntegerToFloat")
+def matmul_integer_to_float(b: Builder, node: OnnxNode) -> Node:
+    y = multiply(b, node[0], node.optional(4), node[1], node.optional(5), node[2], node[3])
+    return add_all(b, b.cast(y, node[2].dtype), node.optional(6))
+
+
+@microsoft("QGemm")
+def quantized_gemm(b: Builder, node: OnnxNode) -> Node:
+    x = b.transpose(node[0], (1, 0)) if node.flag("transA") else node[0]
+    w = b.transpose(node[3], (1, 0)) if node.flag("transB") else node[3]
+    total = add_all(b, multiply(b, x, node[2], w, node[5]), node.optional(6))
+    y = b.mul(b.cast(total, F32), b.mul(b.mul(node[1], node.real("alpha", 1)), node[4]))
+    return _requantized(b, node, y, 7, x.dtype) if node.optional(7) else y
+
+
+def _real(b: Builder, node: OnnxNode, position: int) -> Node:
+    """The operand at `position`, which its scale and its zero point follow."""
+    return dequantize(b, node[position], node[position + 1], node.optional(position + 2))
+
+
+def _requantized(b: Builder, node: OnnxNode, y: Node, scale: int, dtype: DType) -> Node:
+    """`y` under the scale at that position, and the zero point after it."""
+    return quantize(b, y, node[scale], node.optional(scale + 1) or zero_point(b, None, dtype))
+
+
+@microsoft("QLinearAdd", "QLinearMul")
+def qlinear_binary(b: Builder, node: OnnxNode) -> Node:
+    function = fn.ADD if node.op_type == "QLinearAdd" else fn.MUL
+    y = b.apply(function, _real(b, node, 0), _real(b, node, 3))
+    return _requantized(b, node, y, 6, node[0].dtype)
+
+
+@microsoft("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean")
+@microsoft("QLinearAveragePool", "QLinearGlobalAveragePool")
+def qlinear_unary(b: Builder, node: OnnxNode) -> Node:
+    x, name = _real(b, node, 0), node.op_type.removeprefix("QLinear")
+    if node.flag("channels_last"):
+        y = channels_last(b, standard(b, node, name, channels_first(b, x)))
+    else:
+        y = standard(b, node, name, x)
+    return _requantized(b, node, y, 3, node[0].dtype)
+
+
+@microsoft("QLinearSoftmax")
+def qlinear_softmax(b: Builder, node: OnnxNode) -> Node:
+    axis = node.axis(-1)
+    axes = (axis,) if node.integer("opset") >= 13 else tuple(range(axis, node[0].rank))
+    y = b.emit(composites.Softmax(axes), _real(b, node, 0))
+    return _requantized(b, node, y, 3, node[0].dtype)
+
+
+@microsoft("QLinearConcat")
+def qlinear_concat(b: Builder, node: OnnxNode) -> Node:
+    parts = [_real(b, node, position) for position in range(2, len(node.inputs), 3)]
+    return quantize(b, b.concat(parts, node.integer("axis")), node[0], node[1])
+
+
+@microsoft("QLinearWhere")
+def qlinear_where(b: Builder, node: OnnxNode) -> Node:
+    return quantize(b, b.select(node[0], _real(b, node, 1), _real(b, node, 4)), node[7], node[8])
+
+
+def _bits(node: OnnxNode) -> int:
+    bits = node.integer("bits", 4)
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"its weights have {bits} bits, not 2, 4 or 8")
+    return bits
+
+
+def _unpacked(b: Builder, packed: Node, axis: int, bits: int, count: "Size | None" = None) -> Node:
+    """The first `count` fields of the bytes along `axis`, each byte's lowest bits first."""
+    expect(packed.dtype == U8, f"{packed.type} does not hold bytes")
+    before, after = packed.shape[: axis + 1], packed.shape[axis + 1 :]
+    fields = packed
+    if bits < 8:
+        shifts = b.constant(np.arange(0, 8, bits).reshape(-1, *[1] * len(after)), U8)
+        shifted = b.apply(fn.SHIFT_RIGHT, b.unsqueeze(packed, [axis + 1]), shifts)
+        fields = b.apply(fn.AND, shifted, (1 << bits) - 1)
+        fields = b.reshape(fields, (*before[:-1], before[-1] * (8 // bits), *after))
+    if count is None:
+        return fields
+    b.require_at_most(count, fields.shape[axis], "<0> values are needed, and <1> are packed")
+    return b.slice(fields, axis, 0, count)
+
+
+@microsoft("MatMulNBits")
+def matmul_n_bits(b: Builder, node: OnnxNode) -> Node:
+    """The weights stay packed. They are turned so that a vector of columns is one load."""
+    refuse_options(node, {4: "g_idx"}, ["weight_prepacked"])
+    x, bits, block = node[0], _bits(node), node.integer("block_size")
+    depth, columns = node.integer("K"), node.integer("N")
+
+    def by_columns(stored: Node) -> Node:
+        return b.transpose(b.reshape(stored, (columns, stored.type.count // columns)), (1, 0))
+
+    values = b.cast(_unpacked(b, by_columns(node[1]), 0, bits, depth), F32)
+    zero = b.constant(1 << (bits - 1), F32)
+    if given := node.optional(3):
+        zero = by_columns(given)
+        zero = _unpacked(b, zero, 0, bits, ceil_div(depth, block)) if zero.dtype == U8 else zero
+    zero, scale = (b.cast(spread(b, y, values, 0, block), F32) for y in (zero, by_columns(node[2])))
+    y = b.matmul(x, b.mul(b.sub(values, zero), scale), F32)
+    return add_all(b, b.cast(y, x.dtype), node.optional(5))
+
+
+@microsoft("GatherBlockQuantized")
+def gather_block_quantized(b: Builder, node: OnnxNode) -> Node:
+    values, scale, zero = node[0], node[2], node.optional(3)
+    axis = normal_axis(node.integer("quantize_axis", 1), values.rank)
+    if values.dtype == U8:
+        bits, last = _bits(node), values.rank - 1
+        values = _unpacked(b, values, last, bits)
+        middle = b.constant(1 << (bits - 1), U8)
+        zero = _unpacked(b, zero, last, bits, scale.shape[last]) if zero else middle
+    zero, block = zero_point(b, zero, values.dtype), node.integer("block_size", 128)
+
+    def gathered(x: Node) -> Node:
+        whole = b.broadcast(x if x is values else spread(b, x, values, axis, block), values.shape)
+        return b.cast(b.take(whole, node[1], node.integer("gather_axis", 0)), F32)
+
+    return b.cast(b.mul(b.sub(gathered(values), gathered(zero)), gathered(scale)), node[2].dtype)

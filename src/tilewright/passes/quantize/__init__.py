@@ -1,0 +1,22 @@
+"""Runs a model that quantises and dequantises around its ops on the integers themselves.
+
+Afterwards no `Quantize` or `Dequantize` is left: what remains of them is pointwise arithmetic,
+which fuses into the epilogues of the products.
+"""
+
+from tilewright.ir.graph import Graph
+from tilewright.ir.quantization import Dequantize, Quantize
+from tilewright.passes.context import Context
+from tilewright.passes.decompose import decompose_where
+from tilewright.passes.quantize import products, requantize
+from tilewright.passes.simplify import simplify
+from tilewright.rewrite.driver import apply_rules
+
+
+def lower_quantization(graph: Graph, context: Context) -> None:
+    if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
+        return
+    apply_rules(graph, [*requantize.exact_rules, *products.rules(context.remarks)])
+    apply_rules(graph, requantize.scale_rules)
+    decompose_where(graph, lambda node: isinstance(node.op, Quantize | Dequantize))
+    simplify(graph, context)

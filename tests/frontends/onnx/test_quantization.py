@@ -1,0 +1,175 @@
+"""The quantised operators of both domains, against NumPy in i64 and against ONNX Runtime."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.frontends.onnx.compiled import (
+    assert_compiled_matches_peer,
+    assert_same_but_for_ties,
+    fed,
+    integers,
+    lowered,
+    run_compiled,
+)
+from tests.frontends.onnx.support import (
+    assert_matches_peer,
+    data,
+    floats,
+    run,
+    run_peer,
+    single,
+    weights,
+)
+from tilewright.ir.ops import Constant
+
+U8, I8 = np.uint8, np.int8
+MS = {"domain": "com.microsoft"}
+
+
+def scales(*shape):
+    return (abs(weights(*shape)) + 0.5) / 97
+
+
+def stored(*shape, scale=0.0213, zero=117):
+    """An input with its scale and its zero point."""
+    return fed(integers(U8, *shape)), floats(scale), U8(zero)
+
+
+def filters(*shape, count):
+    """Seven bits, as the peer's products saturate on some machines."""
+    return integers(I8, *shape) // 2, scales(count), np.zeros(count, I8)
+
+
+def n_bits(depth, columns, bits, zero=None, block=32):
+    blocks = -(-depth // block)
+    packed = integers(U8, columns, blocks, block * bits // 8)
+    operands = data(2, 3, depth), packed, scales(columns, blocks), zero, None, weights(columns)
+    return single("MatMulNBits", *operands, K=depth, N=columns, bits=bits, block_size=block, **MS)
+
+
+def softmax(*operands):
+    model, feed = single("QLinearSoftmax", *operands, **MS)
+    model.graph.node[0].attribute.add(name="opset", i=13, type="INT")
+    return model, feed
+
+
+OUTPUT = floats(0.0531), U8(130)
+EXACT = {
+    "ties": single("QuantizeLinear", fed(floats([1, 3, 5, -1, -3, 999])), floats(2), I8(1)),
+    "by axis": single("QuantizeLinear", data(3, 3, 3), scales(3), integers(U8, 3), axis=-1),
+    "in ragged blocks": single(
+        "QuantizeLinear", data(3, 7), scales(3, 3), integers(np.int16, 3, 3), block_size=3, opset=21
+    ),
+    "from blocks": single(
+        "DequantizeLinear", fed(integers(I8, 5, 3)), scales(3, 3), integers(I8, 3, 3),
+        axis=0, block_size=2, opset=21,
+    ),
+    "dynamic": single("DynamicQuantizeLinear", data(2, 9, 300), outputs=3, sizes="dynamic"),
+    "dynamic, all negative": single("DynamicQuantizeLinear", fed(-scales(9)), outputs=3),
+    "dynamic, all zero": single("DynamicQuantizeLinear", fed(floats([0, 0])), outputs=3),
+    "convolution": single(
+        "ConvInteger", fed(integers(U8, 2, 4, 6, 5)), integers(U8, 6, 2, 3, 2), U8(9), U8(200),
+        group=2, pads=[1, 0, 2, 1], strides=[2, 1],
+    ),
+    "dynamic product": single(
+        "DynamicQuantizeMatMul", data(2, 3, 20), *filters(20, 7, count=7), weights(7), **MS
+    ),
+    "product to float": single(
+        "MatMulIntegerToFloat", fed(integers(U8, 3, 20)), integers(U8, 20, 7), floats(0.1),
+        scales(7), U8(3), integers(U8, 7), weights(7), **MS,
+    ),
+    "gemm to float": single(
+        "QGemm", *stored(20, 3), *filters(7, 20, count=7), np.arange(7, dtype=np.int32) * 99,
+        transA=1, transB=1, alpha=0.5, **MS,
+    ),
+    "4 bits": n_bits(80, 9, 4),
+    "4 bits with zero points": n_bits(96, 9, 4, integers(U8, 9, 2)),
+    "4 bits with real zero points": n_bits(64, 9, 4, weights(9, 2)),
+    "8 bits": n_bits(64, 9, 8, integers(U8, 9, 2)),
+    "2 bits": n_bits(64, 9, 2),
+    "gathered blocks": single(
+        "GatherBlockQuantized", integers(U8, 5, 24), fed([[4, 0, -2]]), scales(5, 3),
+        integers(U8, 5, 2), block_size=16, **MS,
+    ),
+}  # fmt: skip
+ROUNDED = {
+    "matmul": single("QLinearMatMul", *stored(2, 9, 20), *filters(20, 17, count=17), *OUTPUT),
+    "conv": single(
+        "QLinearConv", *stored(1, 3, 8, 7), *filters(5, 3, 3, 3, count=5), *OUTPUT,
+        np.arange(5, dtype=np.int32) * 999, pads=[1, 1, 1, 1],
+    ),
+    "gemm": single("QGemm", *stored(9, 20), *filters(20, 17, count=17), None, *OUTPUT, **MS),
+    "add": single("QLinearAdd", *stored(9, 30), *stored(30, zero=3), *OUTPUT, **MS),
+    "mul": single("QLinearMul", *stored(9, 30), *stored(9, 1, zero=3), *OUTPUT, **MS),
+    "sigmoid": single("QLinearSigmoid", *stored(9, 30), *OUTPUT, **MS),
+    "leaky": single("QLinearLeakyRelu", *stored(9, 30), *OUTPUT, alpha=0.3, **MS),
+    "pool": single(
+        "QLinearAveragePool", *stored(2, 7, 7, 5), *OUTPUT, kernel_shape=[3, 3], channels_last=1,
+        **MS,
+    ),
+    "global pool": single("QLinearGlobalAveragePool", *stored(3, 50, 2, 3), *OUTPUT, **MS),
+    "softmax": softmax(*stored(50, 4), floats(1 / 256), U8(0)),
+    "concat": single("QLinearConcat", *OUTPUT, *stored(9, 9), *stored(9, 5, zero=7), axis=1, **MS),
+    "where": single(
+        "QLinearWhere", fed(weights(9, 30) > 0), *stored(9, 30), *stored(9, 30, zero=3), *OUTPUT,
+        **MS,
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_means_what_the_peer_computes(name):
+    assert_matches_peer(*EXACT[name])
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_rounds_as_the_peer_does(name):
+    assert_same_but_for_ties(*run(*ROUNDED[name]), *run_peer(*ROUNDED[name]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*EXACT, *ROUNDED])
+def test_generated_code_matches_the_peer(name):
+    if name in EXACT:
+        assert_compiled_matches_peer(*EXACT[name])
+    else:
+        assert_same_but_for_ties(*run_compiled(*ROUNDED[name]), *run_peer(*ROUNDED[name]))
+
+
+@pytest.mark.parametrize(("left", "right"), list(product([U8, I8], repeat=2)))
+def test_zero_points_of_rows_and_columns_are_exact(left, right):
+    x, w = integers(left, 2, 5, 70), integers(right, 70, 5)
+    rows, columns = integers(left, 5), integers(right, 5)[::-1]
+    (actual,) = run_compiled(*single("MatMulInteger", fed(x), w, fed(rows), columns))
+    expected = (x.astype(int) - rows[:, None]) @ (w.astype(int) - columns)
+    np.testing.assert_array_equal(actual, expected.astype(np.int32), strict=True)
+
+
+def test_a_product_of_vectors_does_not_saturate():
+    case = single("MatMulInteger", fed([210, 198, 234], U8), np.array([-81, -80, 127], I8))
+    np.testing.assert_array_equal(*run_compiled(*case), np.int32(-3132), strict=True)
+
+
+def test_packed_weights_stay_packed():
+    model, feed = n_bits(1024, 200, 4, integers(U8, 200, 16))
+    nodes, _ = lowered(model, "tokenize")
+    size = sum(node.type.nbytes for node in nodes if isinstance(node.op, Constant))
+    assert size < 1024 * 200 * 0.8
+    assert sum(node.op.name == "kernel" for node in nodes) == 1
+    assert_compiled_matches_peer(model, feed)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [
+        (single("QuantizeLinear", data(2, 3), scales(2)), "size is 2, where 3"),
+        (single("DequantizeLinear", fed(integers(U8, 4)), floats(1), I8(0)), "zero point"),
+        (n_bits(64, 9, 3), "3 bits"),
+    ],
+)
+def test_a_malformed_node_is_named(case, problem):
+    with pytest.raises(tw.Error, match=f"the_node.*{problem}"):
+        tw.compile(case[0])
