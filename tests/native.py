@@ -2,12 +2,10 @@
 
 import ctypes
 import mmap
-from dataclasses import replace
 
 import numpy as np
 
 from tests.support import assert_close, random_inputs
-from tilewright.ir.builder import Builder
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.ops import Kernel
 from tilewright.ir.verifier import verify
@@ -25,16 +23,10 @@ RUNNABLE = [
 """The baselines that this machine runs."""
 
 
-def copy_of(program):
-    b = Builder()
-    inputs = [b.input(x.dtype, x.shape) for x in program.graph.inputs]
-    return replace(program, graph=b.finish(*b.inline(program.graph, inputs)))
-
-
 def lowered(program, target="host", optimize=True):
     """The code for a copy of the program. `target` is a name or a value."""
     target = find_target(target) if isinstance(target, str) else target
-    compiled = lower(copy_of(program), Context(target, optimize))
+    compiled = lower(program.copy(), Context(target, optimize))
     verify(compiled.program.graph)
     return compiled
 

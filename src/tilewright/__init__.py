@@ -7,14 +7,25 @@ from tilewright.errors import Error, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from tilewright.compiler import compile
+    from tilewright.reports.explain import explain
     from tilewright.runtime.executable import TensorSpec
     from tilewright.runtime.model import Model, load
 
-__all__ = ["Error", "InputError", "Model", "TensorSpec", "UnsupportedError", "compile", "load"]
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "TensorSpec",
+    "UnsupportedError",
+    "compile",
+    "explain",
+    "load",
+]
 
 # Imported on first use, so that a process that only loads models never imports the compiler.
 _HOMES = {
     "compile": "compiler",
+    "explain": "reports.explain",
     "load": "runtime.model",
     "Model": "runtime.model",
     "TensorSpec": "runtime.executable",

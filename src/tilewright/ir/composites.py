@@ -92,8 +92,11 @@ class Softmax(Normalizer):
 class LogSoftmax(Normalizer):
     def formula(self, b: Builder, x: Node) -> Node:
         shifted = self.shifted(b, x)
-        total = b.sum(b.apply(fn.EXP, shifted), self.axes, keep=True)
-        return b.sub(shifted, b.apply(fn.LOG, total))
+        # The peak's 1 stays out of the sum, where it would swamp a log-probability near 0.
+        peak = b.apply(fn.EQ, shifted, 0)
+        rest = b.sum(b.select(peak, 0, b.apply(fn.EXP, shifted)), self.axes, keep=True)
+        ties = b.sub(b.sum(b.cast(peak, x.dtype), self.axes, keep=True), 1)
+        return b.sub(shifted, b.apply(fn.LOG1P, b.add(rest, ties)))
 
 
 @dataclass(frozen=True)

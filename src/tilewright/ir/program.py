@@ -1,8 +1,10 @@
 """What a front end returns: a graph, and the interface that the model declares."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from tilewright.ir.graph import Graph, TensorType
+from tilewright.ir.graph import Graph, Node, TensorType
+from tilewright.ir.sizes import Symbol
+from tilewright.runtime.executable import TensorSpec
 
 
 @dataclass
@@ -16,3 +18,40 @@ class Program:
     """
     output_names: list[str]
     metadata: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(_spec(name, type) for name, type in self.inputs.items())
+
+    @property
+    def output_specs(self) -> tuple[TensorSpec, ...]:
+        outputs = zip(self.output_names, self.graph.outputs, strict=True)
+        return tuple(_spec(name, node.type) for name, node in outputs)
+
+    def copy(self) -> "Program":
+        """One that passes can rewrite without changing this one. Constants are shared."""
+        return replace(self, graph=_copy(self.graph))
+
+
+def _copy(graph: Graph) -> Graph:
+    copy = Graph()
+    copies: dict[Node, Node] = {}
+    for node in graph.nodes():
+        regions = {
+            name: _copy(x) for name, x in node.op.attributes().items() if isinstance(x, Graph)
+        }
+        op = replace(node.op, **regions) if regions else node.op
+        copies[node] = copy.add(op, [copies[x] for x in node.operands], node.sources)
+    copy.inputs, copy.outputs = (
+        [copies[x] for x in nodes] for nodes in (graph.inputs, graph.outputs)
+    )
+    copy.checks = dict(graph.checks)
+    copy.sweep()
+    return copy
+
+
+def _spec(name: str, type: TensorType) -> TensorSpec:
+    shape = (
+        n if isinstance(n, int) else n.name if isinstance(n, Symbol) else str(n) for n in type.shape
+    )
+    return TensorSpec(name, type.dtype, tuple(shape))

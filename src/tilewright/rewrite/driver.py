@@ -6,6 +6,7 @@ direction: each must bring the graph closer to a canonical form, so that no two 
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -40,6 +41,10 @@ class RuleSet(list[Rule]):
         return register
 
 
+on_fire: ContextVar[Callable[[Rule], None]] = ContextVar("on_fire", default=lambda rule: None)
+"""Called after each rewrite, when the graph is whole. `check` stops a pass here to find a rule."""
+
+
 class RewriteLoopError(AssertionError):
     pass
 
@@ -64,6 +69,7 @@ def apply_rules(graph: Graph, rules: Sequence[Rule]) -> int:
             touched = _try(graph, rule, node)
             if touched is not None:
                 fired += 1
+                on_fire.get()(rule)
                 if fired > budget:
                     raise RewriteLoopError(f"rewriting does not end; the last rule is {rule.name}")
                 again = [x for x in dict.fromkeys(touched) if x not in queued]

@@ -1,0 +1,110 @@
+"""Time Tilewright, ONNX Runtime and OpenVINO in f32, a process each, in alternating rounds.
+
+python -m benchmarks.compare [ROW ...] [--threads N] [--rounds N]
+
+A row is a model and a shape, such as minilm:1x128. Sizes stay dynamic, and options are defaults.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.fetch_models import DEFAULT_FOLDER, fetch
+from tilewright.frontends import read
+from tilewright.passes.context import Context
+from tilewright.pipeline import lower
+from tilewright.reports.check import relative_error
+from tilewright.targets import find_target
+from tilewright.timing.contest import Entrant, contest
+from tilewright.timing.limits import peak_flops
+from tilewright.timing.profile import costs
+
+ROWS = [
+    *("minilm:1x16", "minilm:1x128", "minilm:1x512", "minilm:16x32", "minilm-int8:1x128"),
+    *("bert:1x128", "distilgpt2:1x128", "smollm2:1x128"),
+    *("vit:1x3x224x224", "whisper:1x80x3000", "resnet50:1x3x224x224"),
+]
+PEERS = ("onnxruntime", "openvino")
+
+# Rounding to 8 bits amplifies the last bit of a float, so no two engines agree closely.
+TOLERANCE, QUANTISED_TOLERANCE = 1e-4, 0.1
+
+
+def make_feed(program, shape):
+    rng = np.random.default_rng(0)
+
+    def made_up(name, dtype):
+        if dtype.kind == "f":
+            return rng.standard_normal(shape)
+        return (
+            rng.integers(1000, 20000, shape)
+            if name == "input_ids"
+            else np.full(shape, "mask" in name)
+        )
+
+    return {name: made_up(name, x.dtype).astype(x.dtype) for name, x in program.inputs.items()}
+
+
+def measure(row, arguments, peak):
+    name, sizes = row.split(":")
+    path = fetch(name, arguments.models)
+    program = read(path, {}, None)
+    feed = make_feed(program, tuple(map(int, sizes.split("x"))))
+    quantised = any(node.dtype == np.uint8 for node in program.graph.nodes())
+    compiled = lower(program, Context(find_target(arguments.target)))
+    flops = sum(count for count, _ in costs(compiled, feed))
+    settings = {"target": arguments.target, "cache": False}
+    entrants = [Entrant("tilewright", settings), *map(Entrant, arguments.peers)]
+    if arguments.pinned:
+        shapes = {name: array.shape for name, array in feed.items()}
+        entrants[1:] = [Entrant("tilewright", {**settings, "shapes": shapes})]
+    ours, *peers = contest(entrants, path, feed, arguments.threads, arguments.rounds)
+    error = max(map(relative_error, ours.outputs, peers[0].outputs))
+    if error > (QUANTISED_TOLERANCE if quantised else TOLERANCE):
+        raise SystemExit(f"{row}: the outputs differ by {error:.1e} of the largest")
+    speed = min(ours.speed_against(peer) for peer in peers)
+    times = [f"{timing.seconds * 1e3:.1f}" for timing in (ours, *peers)]
+    first = " / ".join(f"{timing.first_result:.1f}" for timing in (ours, *peers))
+    cells = [
+        row,
+        *times,
+        f"{speed:.2f}×",
+        f"{flops / ours.seconds / peak:.0%}",
+        f"{error:.0e}",
+        first,
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
+    return speed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", default=ROWS)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
+    parser.add_argument("--pinned", action="store_true", help="compare with pinned sizes instead")
+    parser.add_argument("--target", default="host")
+    parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER)
+    arguments = parser.parse_args()
+    peak = peak_flops(arguments.threads)
+    print(f"{arguments.threads} threads; measured f32 FMA peak {peak / 1e9:.0f} GFLOP/s\n")
+    engines = ["tilewright", *(["pinned"] if arguments.pinned else arguments.peers)]
+    headings = [
+        "row",
+        *(f"{name} ms" for name in engines),
+        "speed",
+        "of peak",
+        "error",
+        "first result s",
+    ]
+    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    speeds = [measure(row, arguments, peak) for row in arguments.rows]
+    mean, lowest = statistics.geometric_mean(speeds), min(speeds)
+    print(f"\nAgainst the faster peer: geometric mean {mean:.2f}×, lowest {lowest:.2f}×")
+
+
+if __name__ == "__main__":
+    main()

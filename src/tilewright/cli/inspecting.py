@@ -1,0 +1,171 @@
+"""`tilewright explain`, `check` and `opt`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections import Counter
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from tilewright.cli import options
+from tilewright.cli.terminal import say, show_table, working
+from tilewright.errors import Error
+
+if TYPE_CHECKING:
+    from tilewright.reports.explain import Report
+
+SHOWN_SOURCES = 3
+
+
+def explain(
+    model: options.ModelPath,
+    as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+    require: Annotated[
+        list[str] | None, Option(metavar="attention=6", help="Fail unless this many were raised.")
+    ] = None,
+    target: options.Target = "host",
+    shape: options.Shapes = None,
+    function: options.Function = None,
+    optimize: options.Optimize = True,
+) -> None:
+    """Says what was raised, which kernels run, and what was missed."""
+    from tilewright.passes.context import Context
+    from tilewright.reports.explain import lower_and_report
+    from tilewright.targets import find_target
+
+    wanted = dict(map(_requirement, require or ()))
+    context = Context(find_target(target), optimize)
+    with working(f"Compiling {model}"):
+        _, report = lower_and_report(options.read_program(model, shape, function), context)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(report), indent=2))
+    else:
+        _show(report)
+    found = {name: report.raised.get(name, 0) for name in wanted}
+    if unmet := [
+        f"{name}={wanted[name]} is required, but {n} raised"
+        for name, n in found.items()
+        if n != wanted[name]
+    ]:
+        raise Error("; ".join(unmet))
+
+
+def _requirement(text: str) -> tuple[str, int]:
+    from tilewright.reports.explain import RAISED
+
+    parts = re.fullmatch(r"(\w+)=([0-9]{1,9})", text)
+    if parts is None or parts[1] not in RAISED:
+        raise Error(f"--require takes NAME=COUNT, not '{text}'; the names are {', '.join(RAISED)}")
+    return parts[1], int(parts[2])
+
+
+def _names(sources: tuple[str, ...]) -> str:
+    more = len(sources) - SHOWN_SOURCES
+    return ", ".join(sources[:SHOWN_SOURCES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _show(report: Report) -> None:
+    say(f"Raised: {', '.join(f'{n} {name}' for name, n in report.raised.items()) or 'nothing'}")
+    launches = Counter(kernel.name for kernel in report.kernels)
+    say(f"{len(report.kernels)} launches of {len(launches)} kernels\n")
+    first = {kernel.name: kernel for kernel in reversed(report.kernels)}
+    show_table(
+        ["kernel", " launches", "dtype", "FLOPs", "bytes", "sources of the first launch"],
+        [
+            (
+                name,
+                count,
+                first[name].dtype,
+                first[name].flops,
+                first[name].bytes,
+                _names(first[name].sources),
+            )
+            for name, count in launches.items()
+        ],
+    )
+    missed = [remark for remark in report.remarks if remark.status == "missed"]
+    if missed:
+        say("\nMissed:")
+    for remark in missed:
+        say(f"  {remark.pass_name}: {remark.message} ({_names(remark.sources)})")
+
+
+def check(
+    model: options.ModelPath,
+    inputs: options.Inputs = None,
+    target: options.Target = "host",
+    shape: options.Shapes = None,
+    function: options.Function = None,
+    optimize: options.Optimize = True,
+) -> None:
+    """Compares each pass, then the generated code, with the interpreter in f64."""
+    from tilewright.passes.context import Context
+    from tilewright.reports import check as checking
+    from tilewright.targets import find_target
+
+    context = Context(find_target(target), optimize)
+    program = options.read_program(model, shape, function)
+    feed = options.make_feed(program.input_specs, inputs, {})
+    say(f"Inputs: {options.describe(feed)}")
+    for step in checking.check(program, context, feed):
+        if step.diverges:
+            raise Error(f"{step.subject} diverges, by {step.error:.1e} of the largest value")
+        say(f"{step.subject}: within {step.error:.1e}")
+
+
+class Stage(StrEnum):
+    GRAPH = "graph"
+    MLIR = "mlir"
+    VECTOR = "vector"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+def opt(
+    model: options.ModelPath,
+    passes: Annotated[str, Option(metavar="A,B", help="The passes to run, or `all`.")] = "",
+    emit: Annotated[Stage, Option(help="The stage to print.")] = Stage.GRAPH,
+    target: options.Target = "host",
+    shape: options.Shapes = None,
+    function: options.Function = None,
+) -> None:
+    """Prints a stage of the compiler.
+
+    A graph and MLIR are printed after the given passes. Code follows those passes and the minimal
+    pipeline's, or the whole pipeline if none are given.
+    """
+    from tilewright.codegen import Compiled
+    from tilewright.frontends.mlir.writer import format_mlir
+    from tilewright.ir.printer import format_graph
+    from tilewright.passes.context import Context
+    from tilewright.pipeline import PASSES, pass_names, run_passes
+    from tilewright.targets import find_target
+    from tilewright.vector.printer import format_module
+
+    is_code = emit not in (Stage.GRAPH, Stage.MLIR)
+    names = [name.strip() for name in passes.split(",") if name.strip()]
+    if names == ["all"] or (is_code and not names):
+        names = list(PASSES)
+    if unknown := [name for name in names if name not in PASSES]:
+        raise Error(f"there is no pass '{unknown[0]}': use {', '.join(PASSES)}")
+    if "tokenize" in names[:-1]:
+        raise Error("no pass can follow tokenize")
+    if is_code and "tokenize" not in names:
+        names += pass_names(optimize=False)
+    context = Context(find_target(target))
+    program = options.read_program(model, shape, function)
+    run_passes(program.graph, context, names)
+    if emit is Stage.GRAPH:
+        say(format_graph(program.graph, sources=True))
+    elif emit is Stage.MLIR:
+        print(format_mlir(program))
+    else:
+        compiled = Compiled(program, context.target)
+        if emit is Stage.VECTOR:
+            print(format_module(compiled.module))
+        else:
+            print(compiled.llvm if emit is Stage.LLVM else compiled.assembly)

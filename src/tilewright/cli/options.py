@@ -1,0 +1,107 @@
+"""The arguments that several commands take."""
+
+from __future__ import annotations
+
+import io
+import re
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import numpy as np
+from typer import Argument, Option
+
+from tilewright.errors import Error
+from tilewright.runtime.executable import TensorSpec
+from tilewright.runtime.files import write_atomically
+
+if TYPE_CHECKING:
+    from tilewright.ir.program import Program
+
+Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .mlir or oneDNN .json file.")]
+Target = Annotated[str, Option(help="host, or a name such as x86-64-avx2 or aarch64-sme-macos.")]
+Threads = Annotated[int | None, Option(min=1, help="By default, one for each usable core.")]
+Shapes = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1x128", help="Pins an input's shape.")
+]
+Function = Annotated[str | None, Option(help="Which function of an MLIR file.")]
+Optimize = Annotated[bool, Option(help="Without it, nothing is raised or fused.")]
+Cache = Annotated[bool, Option(help="Use the compile cache.")]
+Inputs = Annotated[
+    Path | None, Option("--input", "-i", help="An .npz file with an array for each input.")
+]
+
+MADE_UP_SIZE = 1
+
+
+def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in texts or ():
+        parts = re.fullmatch(r"(.+)=((?:[0-9]{1,18}(?:x[0-9]{1,18})*)?)", text)
+        if parts is None:
+            raise Error(f"--shape takes NAME=SIZES, as in input_ids=1x128, not '{text}'")
+        shapes[parts[1]] = tuple(int(size) for size in parts[2].split("x") if size)
+    return shapes
+
+
+def read_program(model: Path, shapes: list[str] | None, function: str | None) -> Program:
+    from tilewright.frontends import read
+
+    if model.suffix == ".tw":
+        raise Error(f"{model} is already compiled, and this needs the model's source")
+    return read(model, parse_shapes(shapes), function)
+
+
+def read_arrays(path: Path) -> Arrays:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise Error(f"{path} cannot be read as an .npz file: {error}") from None
+
+
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    """As `np.savez` does, which cannot take an array named `file`."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                # NumPy's format knows none of the narrow types, whose values f32 holds exactly.
+                np.save(member, array if array.dtype.isbuiltin == 1 else array.astype(np.float32))
+    write_atomically(path, [content.getbuffer()])
+
+
+def make_feed(
+    specs: Iterable[TensorSpec], path: Path | None, shapes: Mapping[str, tuple[int, ...]]
+) -> Arrays:
+    """The arrays in a file, or made-up ones: random floats, and ones, which suit ids and masks."""
+    from tilewright.ir.dtypes import FLOATS
+    from tilewright.runtime.arrays import as_arrays, in_order
+
+    specs = tuple(specs)
+    if path:
+        arrays = as_arrays(specs, in_order(specs, read_arrays(path)))
+        return {spec.name: array for spec, array in zip(specs, arrays, strict=True)}
+    named = {
+        a: b for spec in specs for a, b in zip(spec.shape, shapes.get(spec.name, ()), strict=False)
+    }
+    rng, feed = np.random.default_rng(0), {}
+    for name, dtype, declared in specs:
+        sizes = [
+            named.get(size, MADE_UP_SIZE) if isinstance(size, str) else size for size in declared
+        ]
+        shape = shapes.get(name, sizes)
+        try:
+            feed[name] = np.asarray(
+                rng.standard_normal(shape) if dtype in FLOATS else np.ones(shape), dtype
+            )
+        except (MemoryError, ValueError):
+            raise Error(f"there is no room for input '{name}' of shape {list(shape)}") from None
+    return feed
+
+
+def describe(feed: Arrays) -> str:
+    return " ".join(f"{name}={'x'.join(map(str, array.shape))}" for name, array in feed.items())

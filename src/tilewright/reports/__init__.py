@@ -1,0 +1,1 @@
+"""What the compiler did to a model, and whether it is right."""

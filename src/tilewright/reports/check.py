@@ -1,0 +1,130 @@
+"""Finds the first pass or kernel whose results differ from the model's meaning.
+
+The meaning is what the interpreter computes in f64 on the graph as the front end gave it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.codegen import Compiled
+from tilewright.ir import ops
+from tilewright.ir.dtypes import F64, FLOATS, Array
+from tilewright.ir.graph import Node
+from tilewright.ir.interpreter import interpret
+from tilewright.ir.program import Program
+from tilewright.passes.context import Context
+from tilewright.pipeline import pass_names, run_passes
+from tilewright.rewrite.driver import Rule, on_fire
+from tilewright.runtime.model import Model
+
+TOLERANCE = 1e-4
+"""As a share of a tensor's largest element. A narrow float gets four of its own ulp."""
+
+
+@dataclass(frozen=True)
+class Step:
+    subject: str
+    error: float
+    diverges: bool
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """As a share of the largest element; infinite if shapes, NaNs or infinities differ."""
+    if actual.shape != expected.shape:
+        return np.inf
+    actual, expected = actual.astype(F64), expected.astype(F64)
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    error = np.abs(actual[finite] - expected[finite]).max(initial=0)
+    return float(error / (np.abs(expected[finite]).max(initial=0) or 1))
+
+
+def check(program: Program, context: Context, inputs: Mapping[str, Array]) -> Iterator[Step]:
+    """Stops after the first step that diverges."""
+    floats = {x.dtype for x in program.graph.nodes()} & FLOATS
+    tolerance = max([TOLERANCE, *(4 * float(ml_dtypes.finfo(x).eps) for x in floats)])  # type: ignore[no-untyped-call]
+
+    def compare(subject: str, actual: Iterable[Array], expected: Iterable[Array]) -> Step:
+        error = max(map(relative_error, actual, expected), default=0.0)
+        return Step(subject, error, error > tolerance)
+
+    def is_wrong(rewritten: Program) -> bool:
+        return compare("", interpret(rewritten, inputs, wide=True).values(), meaning).diverges
+
+    meaning = interpret(program, inputs, wide=True).values()
+    for name in pass_names(context.optimize):
+        before = program.copy()
+        run_passes(program.graph, context, [name])
+        step = compare(f"pass {name}", interpret(program, inputs, wide=True).values(), meaning)
+        if step.diverges:
+            rule = _first_wrong_rule(before, context, name, is_wrong)
+            yield replace(step, subject=f"pass {name}, rule {rule}") if rule else step
+            return
+        yield step
+    native = Model(Compiled(program, context.target).executable).run(inputs)
+    whole = compare("generated code", native.values(), meaning)
+    if whole.diverges:
+        for subject, actual, expected in _kernel_results(program, context, inputs):
+            if (step := compare(subject, [actual], [expected])).diverges:
+                whole = step
+                break
+    yield whole
+
+
+class _Enough(Exception):
+    pass
+
+
+def _first_wrong_rule(
+    program: Program, context: Context, name: str, is_wrong: Callable[[Program], bool]
+) -> str | None:
+    """Bisects the pass's rewrites. Gives None if it goes wrong outside the rule driver."""
+
+    def run(limit: int | None) -> tuple[Program, list[str]]:
+        copy, fired = program.copy(), []
+
+        def count(rule: Rule) -> None:
+            fired.append(rule.name)
+            if len(fired) == limit:
+                raise _Enough
+
+        token = on_fire.set(count)
+        try:
+            with suppress(_Enough):
+                run_passes(copy.graph, replace(context, remarks=[]), [name])
+        finally:
+            on_fire.reset(token)
+        return copy, fired
+
+    fired = run(None)[1]
+    first = bisect_left(range(len(fired)), True, key=lambda i: is_wrong(run(i + 1)[0]))
+    return fired[first] if first < len(fired) else None
+
+
+def _kernel_results(
+    program: Program, context: Context, inputs: Mapping[str, Array]
+) -> Iterator[tuple[str, Array, Array]]:
+    """Runs the program again with every kernel's results as outputs, in the order of launch."""
+    graph = program.graph
+    order = {node: place for place, node in enumerate(graph.nodes())}
+    results = [node for node in order if isinstance(node.op, ops.Result)]
+    graph.outputs = sorted(results, key=lambda node: order[node.operands[0]])
+    exposed = replace(program, output_names=list(map(str, range(len(results)))))
+    compiled = Compiled(exposed, context.target)
+    names: dict[Node, str] = {node: launch.function for node, launch in compiled.launched}
+    actual = Model(compiled.executable).run(inputs).values()
+    expected = interpret(exposed, inputs, wide=True).values()
+    for result, *arrays in zip(graph.outputs, actual, expected, strict=True):
+        (producer,) = result.operands
+        sources = ", ".join(producer.sources)
+        yield (
+            f"kernel {names.get(producer, producer.op.name)} (from {sources})",
+            arrays[0],
+            arrays[1],
+        )

@@ -1,0 +1,1 @@
+"""Measures models, their peers and the machine."""

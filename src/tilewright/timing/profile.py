@@ -1,0 +1,88 @@
+"""Where the time of a run goes, by kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.codegen import Compiled
+from tilewright.ir.dtypes import Array
+from tilewright.ir.interpreter import Interpreter
+from tilewright.ir.ops import Kernel
+from tilewright.ir.sizes import Size, substitute
+from tilewright.reports.explain import cost_of
+from tilewright.runtime.model import Model
+from tilewright.runtime.profile import Launch, profile
+
+RUNS = 9
+
+
+@dataclass
+class KernelTime:
+    """The launches of one kernel in one run. Costs that depend on data count as 0."""
+
+    name: str
+    launches: int = 0
+    seconds: float = 0
+    waiting: float = 0
+    """The seconds that the average thread had nothing to do."""
+    flops: int = 0
+    bytes: int = 0
+
+
+def typical_run(compiled: Compiled, feed: Mapping[str, Array], threads: int | None) -> list[Launch]:
+    """Of several runs, the one that took the median time."""
+    model = Model(compiled.executable, threads)
+    runs = [profile(model, feed) for _ in range(RUNS)]
+    return sorted(runs, key=lambda run: run[-1].end if run else 0)[RUNS // 2]
+
+
+def costs(compiled: Compiled, feed: Mapping[str, Array]) -> list[tuple[int, int]]:
+    """The operations and bytes of each launch, at the sizes of `feed`."""
+    sizes = Interpreter()
+    for name, declared in compiled.program.inputs.items():
+        sizes.bind(declared, feed[name])
+
+    def known(size: Size) -> int:
+        value = substitute(size, sizes.bindings)
+        return value if isinstance(value, int) else 0
+
+    bodies = [node.op.body for node, _ in compiled.launched if isinstance(node.op, Kernel)]
+    return [(known(flops), known(nbytes)) for flops, nbytes in map(cost_of, bodies)]
+
+
+def by_kernel(
+    compiled: Compiled, feed: Mapping[str, Array], run: Sequence[Launch]
+) -> list[KernelTime]:
+    """The slowest first."""
+    cost = costs(compiled, feed)
+    rows: dict[str, KernelTime] = {}
+    for launch in run:
+        name = compiled.launched[launch.number][1].function
+        row = rows.setdefault(name, KernelTime(name))
+        row.launches += 1
+        row.seconds += launch.end - launch.start
+        row.waiting += launch.end - launch.start - sum(launch.busy) / len(launch.busy)
+        row.flops += cost[launch.number][0]
+        row.bytes += cost[launch.number][1]
+    return sorted(rows.values(), key=lambda row: -row.seconds)
+
+
+def chrome_trace(compiled: Compiled, run: Sequence[Launch]) -> dict[str, Any]:
+    """A track for each thread, which shows its busy time from the start of each launch."""
+    events = []
+    for launch in run:
+        node, code = compiled.launched[launch.number]
+        for thread, busy in enumerate(launch.busy):
+            times = {"ts": launch.start * 1e6, "dur": busy * 1e6}
+            details = {"tasks": launch.tasks, "sources": node.sources}
+            events.append(
+                {
+                    "name": code.function,
+                    "ph": "X",
+                    "pid": 0,
+                    "tid": thread,
+                    **times,
+                    "args": details,
+                }
+            )
+    return {"traceEvents": events}

@@ -1,0 +1,130 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from tests.onnx_models import attention_model
+from tests.support import assert_close
+from tilewright.cli import main
+
+SHAPE = "--shape q=1x2x5x8"
+
+
+@pytest.fixture
+def tilewright(tmp_path, monkeypatch, capsys):
+    """Runs a command line beside m.onnx and in.npz, and gives its output or its error."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(attention_model(), "m.onnx")
+    np.savez(
+        "in.npz",
+        **dict(
+            zip("qkv", np.random.default_rng(0).random((3, 2, 2, 7, 8), np.float32), strict=True)
+        ),
+    )
+
+    def run(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["tilewright", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        assert bool(ending.value.code) == fails, ending.value.code
+        return ending.value.code if fails else capsys.readouterr().out
+
+    return run
+
+
+def test_demo(tilewright):
+    assert "Raised 4 attention, 9 layer_norm, 4 gelu" in tilewright("demo")
+
+
+def test_run_a_source_and_a_saved_model(tilewright):
+    tilewright("compile m.onnx -o m.tw")
+    (expected,) = onnxruntime.InferenceSession("m.onnx").run(["mixed"], dict(np.load("in.npz")))
+    for model in ("m.onnx", "m.tw"):
+        assert "mixed: float32 [2, 7, 2, 8]" in tilewright(f"run {model} -i in.npz -o out.npz")
+        assert_close(np.load("out.npz")["mixed"], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64")
+def test_run_under_an_emulator(tilewright):
+    tilewright("run m.onnx -i in.npz -o host.npz")
+    tilewright("run m.onnx -i in.npz -o arm.npz --target aarch64-neon --emulator qemu-aarch64")
+    assert_close(np.load("arm.npz")["mixed"], np.load("host.npz")["mixed"])
+
+
+def test_export(tilewright, tmp_path):
+    tilewright("compile m.onnx --export out --name attend --target aarch64-neon-macos")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "attend.h",
+        "attend.o",
+        "attend.weights",
+    }
+
+
+def test_explain(tilewright):
+    table = tilewright("explain m.onnx --require attention=1 --require gelu=0")
+    assert "Raised: 1 attention" in table
+    assert "is exposed" in table
+    assert json.loads(tilewright("explain m.onnx --json"))["kernels"][0]["kind"] == "attention"
+
+
+def test_names_stay_text(tilewright):
+    model = attention_model()
+    model.graph.node[-1].name = "[red]\x1b[2J"
+    onnx.save(model, "m.onnx")
+    assert "[red]\\x1b[2J" in tilewright("explain m.onnx")
+
+
+def test_check(tilewright):
+    assert "generated code: within" in tilewright("check m.onnx -i in.npz")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", "softmax("),
+        ("--passes simplify,raise", "attention("),
+        ("--emit mlir", "linalg.softmax"),
+        ("--emit vector", "outer_product("),
+        ("--emit llvm --passes simplify", "@llvm.fma"),
+        ("--emit asm --target aarch64-neon", "fmla"),
+    ],
+)
+def test_opt(tilewright, arguments, expected):
+    assert expected in tilewright(f"opt m.onnx {arguments}")
+
+
+def test_bench_beside_a_peer(tilewright):
+    assert "onnxruntime: " in tilewright(f"bench m.onnx {SHAPE} --vs onnxruntime --rounds 1")
+
+
+def test_profile(tilewright, tmp_path):
+    assert "GFLOP/s" in tilewright(f"bench m.onnx {SHAPE} --profile --trace trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["name"] for event in events} == {"attention_0", "transpose_1"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run absent.onnx", "absent.onnx"),
+        ("run m.onnx", "'q'"),
+        ("run m.onnx -i m.onnx", "m.onnx cannot be read as an .npz file"),
+        ("run m.onnx -i in.npz -o absent/out.npz", "cannot be written"),
+        ("run m.onnx -i in.npz --shape q=3", "input 'q' has shape"),
+        ("run m.onnx -i in.npz --target riscv", "unknown target 'riscv'"),
+        ("compile m.onnx", "-o FILE.tw"),
+        ("bench m.onnx --shape q=1,2", "--shape takes NAME=SIZES"),
+        ("bench m.onnx --vs other", "unknown engine 'other'"),
+        ("explain m.onnx --require attention=6", "attention=6 is required, but 1 raised"),
+        ("explain m.onnx --require atention=1", "the names are attention"),
+        ("explain m.tw", "already compiled"),
+        ("opt m.onnx --passes magic", "there is no pass 'magic'"),
+    ],
+)
+def test_bad_input_gets_a_message(tilewright, line, cause):
+    assert cause in tilewright(line, fails=True)
