@@ -10,7 +10,7 @@ def test_the_report_needs_no_such_hardware(target):
     assert report.raised == {"attention": 1}
     attention, transpose = report.kernels
     assert (attention.kind, transpose.kind) == ("attention", "transpose")
-    assert set(attention.sources) == {"keys", "scores", "scale", "weights", "mix", "heads"}
+    assert set(attention.sources) == {"scores", "scale", "weights", "mix", "heads"}
     assert (attention.flops, attention.bytes) == (2 * 2 * 5 * 5 * 16, 4 * 4 * 80)
     (exposed,) = [remark for remark in report.remarks if remark.status == "missed"]
     assert (exposed.pass_name, exposed.sources) == ("tokenize", ("turn",))
