@@ -130,7 +130,11 @@ class Space:
         expect(len(index) == x.rank, f"{x.type} cannot be read at {len(index)} indices")
         if 0 in self.sizes:
             return Indexed(self.b.constant(0, x.dtype))
-        forms = [form for form in map(self._linear, index) if form]
+        forms = []
+        for position, size in zip(index, x.shape, strict=True):
+            if form := self._linear(position):
+                self._require_within(form, size)
+                forms.append(form)
         if len(forms) == x.rank and _is_view(forms):
             return self._view(x, forms)
         positions = [self.indexed(position) for position in index]
@@ -153,7 +157,6 @@ class Space:
     def _view(self, x: Node, forms: list[Linear]) -> Indexed:
         b = self.b
         for axis, form in enumerate(forms):
-            self._require_within(form, x.shape[axis])
             if len(form.strides) == 2:
                 x = b.slice(x, axis, form.base, x.shape[axis] - form.base)
             else:

@@ -62,7 +62,7 @@ def varies(value: Symbolic) -> bool:
     return any(symbol.limit is not None for symbol in symbols_in(sizes))
 
 
-def _by_positive(function: Callable[[Size, Size], Size | None]) -> Callable[..., Size | None]:
+def _by_positive(function: Callable[[Size, Size], Size]) -> Callable[..., Size | None]:
     return lambda a, b: function(a, b) if b != 0 and known_le(0, b) and not varies(b) else None
 
 
@@ -77,7 +77,7 @@ _BINARY: dict[str, Callable[[Size, Size], Size | None]] = {
     "arith.maxsi": maximum,
     "arith.minsi": minimum,
     "arith.divsi": _by_positive(_truncating),
-    "arith.remsi": _by_positive(lambda a, b: a % b if known_le(0, a) else None),
+    "arith.remsi": _by_positive(lambda a, b: maximum(a, 0) % b - maximum(-a, 0) % b),
     "arith.floordivsi": _by_positive(operator.floordiv),
     "arith.ceildivsi": _by_positive(ceil_div),
 }

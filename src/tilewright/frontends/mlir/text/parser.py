@@ -128,14 +128,12 @@ class Parser(AttributeReader):
         if self.token.kind == Kind.PERCENT_IDENT:
             results = [name for group in self.listed("", self._result_names) for name in group]
             self.parse_punctuation("=")
-        quoted = self.token.kind == Kind.STRING_LIT
+        first = self.token
         name = self.parse_optional_identifier_or_str_literal() or ""
         op = Operation(_SHORT_NAMES.get(name, name), place, results)
         if "." not in op.name:
-            raise ParseError(
-                self.token.span, f"expected an operation, not '{name or self.token.text}'"
-            )
-        (self._generic if quoted else self._syntax_of(op.name))(op)
+            raise ParseError(first.span, f"expected an operation, not '{first.text[:40]}'")
+        (self._generic if first.kind == Kind.STRING_LIT else self._syntax_of(op.name))(op)
         self.parse_optional_location()
         return op
 
