@@ -58,9 +58,15 @@ def test_any_length_gives_what_numpy_does(shape, axes, dtype):
 
 
 def test_a_minimum_and_a_maximum_share_one_pass():
-    program = reductions((N, 384), [0, 1], Combiner.MINIMUM, Combiner.MAXIMUM)
-    compile_program(program)
+    b = Builder()
+    x = b.input(F32, (N, 384))
+    low, high = (b.reduce(end, x, [0, 1]) for end in (Combiner.MINIMUM, Combiner.MAXIMUM))
+    program = program_of(b, b.sub(high, low))
+    model, x = compile_program(program), random_inputs(program, n=70)["x0"] + 9
     assert len(program.graph.inputs[0].users) == 1
+    assert model(x) == np.ptp(x)
+    x[69, 383] = np.nan
+    assert np.isnan(model(x))
 
 
 def test_a_long_sum_is_accurate_and_the_same_at_any_thread_count():
