@@ -101,3 +101,17 @@ def test_rows_without_a_winner(guard, fill, q, expected, queries):
     actual = model(np.full((queries, 1), q, F32), np.ones_like(values), values, mask)
     np.testing.assert_allclose(actual[-1], expected, 1e-6)
     np.testing.assert_allclose(actual[:-1], expected if fill is None else 1, 1e-6)
+
+
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf])
+def test_keys_that_no_query_sees_are_skipped(fill):
+    """Their NaNs would spoil the result if they were multiplied."""
+    b = Builder()
+    inputs = [b.input(F32, [n, 4]) for n in (Q, K, K)]
+    model = Model(
+        lowered(program_of(b, attend(b, *inputs, b.input(BOOL, [K]), fill=fill))).executable
+    )
+    q, k, v = np.random.default_rng(0).random((3, 200, 4), F32)
+    expected = model(q, k[:131], v[:131], np.ones(131, bool))
+    v[131:] = np.nan
+    np.testing.assert_array_equal(model(q, k, v, np.arange(200) < 131), expected)

@@ -1,0 +1,74 @@
+"""One head's operands, and the arithmetic on scores that every way of attending shares."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.ir import functions as fn
+from tilewright.ir import ops
+from tilewright.ir.composites import Attention, Guard
+from tilewright.ir.dtypes import F32, working_type
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import Index
+from tilewright.ir.sizes import Size
+from tilewright.kernels import pointwise, vector_math
+from tilewright.kernels.matrices import Matrix, Span
+from tilewright.kernels.task import Task
+from tilewright.vector.ir import Type, Value
+
+
+@dataclass
+class Head:
+    task: Task
+    node: Node
+    index: Index
+    queries: Span
+
+    def __post_init__(self) -> None:
+        assert isinstance(self.node.op, Attention)
+        self.op = self.node.op
+        self.q, self.k, self.v, *self.extras = map(self.matrix, self.node.operands)
+        self.dtype = working_type(self.node.dtype)
+
+    def matrix(self, node: Node) -> Matrix:
+        return Matrix(node, lambda row, column: (*self.index, row, column), *node.shape[-2:])
+
+    def element(self, matrix: Matrix, row: Size, column: Size) -> Value:
+        return self.task.elements.value(matrix.node, matrix.index(row, column))
+
+    def get(self, scratch: Value, offset: Size) -> Value:
+        return self.task.elements.load(scratch, offset, self.dtype)
+
+    def put(self, scratch: Value, offset: Size, value: Value | float) -> None:
+        value = self.task.b.value(value, Type(self.dtype))
+        self.task.elements.store(value, scratch, offset, self.dtype)
+
+    def score(self, product: Value, extras: Sequence[Value]) -> Value:
+        b, graph = self.task.b, self.op.score
+        product = b.convert(product, working_type(graph.inputs[0].dtype))
+        values = dict(zip(graph.inputs, [product, *extras], strict=True))
+        for node in graph.nodes()[len(values) :]:
+            if isinstance(node.op, ops.Constant):
+                values[node] = pointwise.constant(b, node)
+            else:
+                values[node] = pointwise.compute(b, node, [values[x] for x in node.operands])
+        return b.convert(values[graph.outputs[0]], self.dtype)
+
+    def higher(self, score: Value, best: Value) -> Value:
+        """A NaN may be missed here, since it spoils the total, unless the guard looks at this."""
+        if self.op.guarded == Guard.MASKED_ROW:
+            return pointwise.apply(self.task.b, fn.MAX, score, best)
+        return self.task.b.max(score, best)
+
+    def weight(self, score: Value, highest: Value) -> Value:
+        if self.dtype == F32:
+            return vector_math.decaying_exp2(self.task.b, (score - highest) * vector_math.LOG2_E)
+        return self.task.b.math_call("exp", score - highest)
+
+    def normalized(self, weighted: Value, highest: Value, total: Value) -> Value:
+        b = self.task.b
+        # The highest score alone weighs 1, so a lesser total means that there are no keys.
+        result = weighted * (1 / b.max(1, total))
+        if self.op.guarded == Guard.MASKED_ROW:
+            return b.select(b.compare("eq", highest, -math.inf), 0, result)
+        return b.select(b.is_nan(total), 0, result) if self.op.guarded else result

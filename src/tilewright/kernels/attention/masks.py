@@ -1,0 +1,50 @@
+"""Finds the keys at the end that are masked for every query of a task, so that it can skip them.
+
+That is half of causal attention, and all of the padding. Nothing here knows how a mask is spelled:
+a position is masked if its score is hopeless whatever the product.
+"""
+
+from tilewright.ir.dtypes import BOOL, I64
+from tilewright.ir.sizes import Size
+from tilewright.kernels.attention.head import Head
+from tilewright.vector.builder import Values
+from tilewright.vector.ir import Type, Value
+
+ANY_PRODUCT = 1e30
+HOPELESS = -1e38
+"""Floats are so far apart here that any higher score leaves this one a weight of exactly 0."""
+
+
+def keys_needed(head: Head) -> Size:
+    """All of them if some query is masked whole, since its result then depends on every key."""
+    b, elements, keys = head.task.b, head.task.elements, head.k.rows
+    if not head.extras:
+        return keys
+    first, count = head.queries
+    width = elements.width_for(keys)
+
+    def is_masked(query: Size, key: Size) -> Value:
+        extras = [head.element(extra, query, key) for extra in head.extras]
+        products = (b.constant(sign * ANY_PRODUCT, Type(head.dtype)) for sign in (-1, 1))
+        low, high = (head.score(product, extras) <= HOPELESS for product in products)
+        return low & high
+
+    def widen(row: Size, end: Values) -> Values:
+        def look(key: Size, last: Values) -> Values:
+            return [b.select(is_masked(first + row, key), last[0], b.size(key + 1))]
+
+        (lanes,) = elements.fold_across(
+            keys, width, [b.constant(0, Type(I64, (width,) * (width > 1)))], look
+        )
+        last = b.combine_lanes(lanes, b.max)
+        return [b.max(end[0], b.select(last > 0, last, b.size(keys)))]
+
+    (worth_looking,) = b.branch(
+        b.size(keys) > 0,
+        lambda: [is_masked(first + count - 1, b.let(keys - 1, keys))],
+        lambda: [b.constant(False, Type(BOOL))],
+    )
+    (end,) = b.branch(
+        worth_looking, lambda: b.fold_each(count, [b.constant(0)], widen), lambda: [b.size(keys)]
+    )
+    return b.name(end, keys + 1)

@@ -1,0 +1,132 @@
+"""Attention for a panel of queries, on the matmul microkernel.
+
+It computes the transposes of both products, `Sᵀ = K Qᵀ` and `Oᵀ = Vᵀ Pᵀ`. So K and V are read where
+they lie, the scores are born in the layout of a panel, and each query has a lane to itself, which
+leaves softmax nothing to reduce across lanes. Only Q and O are ever transposed.
+"""
+
+import math
+from collections.abc import Callable
+
+from tilewright.ir.sizes import Size, maximum, minimum
+from tilewright.kernels.attention.head import Head
+from tilewright.kernels.attention.masks import keys_needed
+from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.matrices import Matrix, Span, stage, transpose_block
+from tilewright.kernels.microkernel import Panel, left_block, multiply, stage_panel
+from tilewright.vector.builder import Values
+from tilewright.vector.ir import Value
+
+KEY_BLOCK = 128
+
+
+def attend_by_panel(head: Head, width: int, result: Value) -> None:
+    panel, features = _Panel(head, width), head.v.columns
+    panel.score()
+    weighted = panel.weigh()
+    transpose_block(
+        head.task, head.dtype, weighted, width, result, features, head.queries[1], features
+    )
+
+
+class _Panel:
+    def __init__(self, head: Head, width: int) -> None:
+        self.head, self.task, self.dtype, self.width = head, head.task, head.dtype, width
+        self.key_blocks = Blocks(keys_needed(head), KEY_BLOCK)
+        self.most_keys = minimum(head.k.rows, KEY_BLOCK)
+        self.scores = self.task.scratch(self.dtype, head.k.rows * width)
+        self.highest, self.totals = (self.task.scratch(self.dtype, width) for _ in range(2))
+        self._each_vector(lambda lane: head.put(self.highest, lane, -math.inf))
+        self._each_vector(lambda lane: head.put(self.totals, lane, 0))
+
+    def _each_vector(self, visit: Callable[[Size], None]) -> None:
+        self.task.elements.across(self.head.queries[1], visit, self.head.q.rows)
+
+    def _update(
+        self,
+        block: Value,
+        keys: Span,
+        statistic: Value,
+        change: Callable[[Value, Size, Size], Value],
+        combine: Callable[[Value, Value], Value],
+    ) -> None:
+        """Replaces each element by `change(element, key, lane)`, and tallies it for its query."""
+        head = self.head
+
+        def visit(lane: Size) -> None:
+            def advance(key: Size, carried: Values) -> Values:
+                value = change(head.get(block, key * self.width + lane), key, lane)
+                head.put(block, key * self.width + lane, value)
+                return [combine(value, carried[0])]
+
+            (result,) = self.task.b.fold_each(keys[1], [head.get(statistic, lane)], advance)
+            head.put(statistic, lane, result)
+
+        self._each_vector(visit)
+
+    def score(self) -> None:
+        head, task, dtype, width, depth = (
+            self.head,
+            self.task,
+            self.dtype,
+            self.width,
+            self.head.q.columns,
+        )
+        room = task.scratch(dtype, depth * width)
+        queries = stage_panel(task, head.q.flipped, (0, depth), head.queries, room, width, dtype)
+        with task.b.each(self.key_blocks.count) as number:
+            keys = self.key_blocks.span(task.b, number)
+            block = task.b.at(self.scores, keys[0] * width, dtype)
+            k = left_block(task, head.k, keys, (0, depth), (self.most_keys, depth), dtype)
+            multiply(task, k, queries, block, dtype, keys[1], depth, 0)
+            readers = [self._reader(extra.flipped, keys) for extra in head.extras]
+
+            def adjust(product: Value, key: Size, lane: Size) -> Value:
+                return head.score(product, [read(key, lane) for read in readers])
+
+            self._update(block, keys, self.highest, adjust, head.higher)
+
+    def _reader(self, extra: Matrix, keys: Span) -> Callable[[Size, Size], Value]:
+        """Reads a mask or a bias, by way of a transposed copy if its keys are contiguous."""
+        head, task, dtype, layout = self.head, self.task, extra.node.dtype, extra.in_memory
+        if layout and extra.lies_by_columns and layout.column_stride != 0:
+            copy = task.scratch(dtype, self.most_keys * self.width)
+            stage(task, extra, keys, head.queries, copy, self.width, dtype)
+            return lambda key, lane: task.elements.load(copy, key * self.width + lane, dtype)
+        return lambda key, lane: head.element(extra, keys[0] + key, head.queries[0] + lane)
+
+    def weigh(self) -> Value:
+        """Gives the transposed result. It is normalised last, which takes the fewest products."""
+        head, task, dtype, width, features = (
+            self.head,
+            self.task,
+            self.dtype,
+            self.width,
+            self.head.v.columns,
+        )
+        weighted = task.scratch(dtype, features * width)
+        with task.b.each(maximum(self.key_blocks.count, 1)) as number:
+            keys = self.key_blocks.span(task.b, number)
+            block = task.b.at(self.scores, keys[0] * width, dtype)
+
+            def exponentiate(score: Value, _: Size, lane: Size) -> Value:
+                return head.weight(score, head.get(self.highest, lane))
+
+            self._update(block, keys, self.totals, exponentiate, Value.__add__)
+            v = left_block(
+                task, head.v.flipped, (0, features), keys, (features, self.most_keys), dtype
+            )
+            multiply(
+                task, v, Panel(block, dtype, width), weighted, dtype, features, keys[1], number
+            )
+
+        def normalize(lane: Size) -> None:
+            highest, total = head.get(self.highest, lane), head.get(self.totals, lane)
+            with task.b.each(features) as feature:
+                place = feature * width + lane
+                head.put(
+                    weighted, place, head.normalized(head.get(weighted, place), highest, total)
+                )
+
+        self._each_vector(normalize)
+        return weighted
