@@ -233,7 +233,7 @@ class Elements:
         b, (x,), axes, combiner = self.b, node.operands, node.op.axes, node.op.combiner
         combine = partial(pointwise.apply, b, combiner.value)
         last = max((axis for axis in axes if x.shape[axis] != 1), default=axes[-1])
-        width = 1 if self.lanes else self._accumulator_width(x.shape[last])
+        width = 1 if self.lanes else self.accumulator_width(x.shape[last])
         lanes = self.lanes.width if self.lanes else width
         type = Type(working_type(x.dtype), (lanes,) if lanes > 1 else ())
         start = [b.constant(combiner.identity(type.dtype), type)]
@@ -253,7 +253,7 @@ class Elements:
         result = total((), index)
         return result if self.lanes else b.combine_lanes(result, combine)
 
-    def _accumulator_width(self, count: Size) -> int:
+    def accumulator_width(self, count: Size) -> int:
         """Several registers hide the latency of combining, where that leaves no ragged end."""
         wide = (self.width * n for n in (4, 2) if count % (self.width * n) == 0)
         return next(wide, self.width_for(count))
