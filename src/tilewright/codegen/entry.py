@@ -53,7 +53,7 @@ def _accept(
     dtype, rank = (
         b.load(Type(I32), b.offset(tensor, x.offset)) for x in (Tensor.dtype, Tensor.rank)
     )
-    wrong_dtype = b.compare("ne", dtype, DTYPE_CODES[declared.dtype])
+    wrong_dtype = b.compare("ne", dtype, DTYPE_CODES[declared.dtype.name])
     context.refuse_if(wrong_dtype, f"{subject} must be {declared.dtype.name}")
     wrong_rank = b.compare("ne", rank, declared.rank)
     context.refuse_if(wrong_rank, f"{subject} has rank <0>, but must be {declared}", [rank])
@@ -77,7 +77,9 @@ def _accept(
 
 def _describe(b: SizeBuilder, tensor: Value, type: TensorType, data: Value) -> None:
     b.store(data, b.offset(tensor, Tensor.data.offset))
-    b.store(b.constant(DTYPE_CODES[type.dtype], Type(I32)), b.offset(tensor, Tensor.dtype.offset))
+    b.store(
+        b.constant(DTYPE_CODES[type.dtype.name], Type(I32)), b.offset(tensor, Tensor.dtype.offset)
+    )
     b.store(b.constant(type.rank, Type(I32)), b.offset(tensor, Tensor.rank.offset))
     for axis, size in enumerate(type.shape):
         b.store(b.size(size), b.offset(b.offset(tensor, Tensor.sizes.offset), axis, I64))

@@ -15,13 +15,11 @@ so the runtime tracks the blocks of a run. A task returns a `Status` too.
 `parallel_for` calls the task once for each index below `count`, on at most `threads` threads,
 which it numbers from 0. It stops early at a failed task or a cancelled run, and returns that
 status. It notices cancellation even when `count` is 0. `arguments[0]` numbers the launch.
+Only the entry's thread may call these three, and never a task.
 """
 
 import ctypes
 from enum import IntEnum
-
-import ml_dtypes
-import numpy as np
 
 VERSION = 1
 MAX_RANK = 16
@@ -67,30 +65,27 @@ class Context(ctypes.Structure):
 
 
 DTYPE_CODES = {
-    np.dtype(kind): code
-    for kind, code in (
-        (np.float32, 1),
-        (np.uint8, 2),
-        (np.int8, 3),
-        (np.uint16, 4),
-        (np.int16, 5),
-        (np.int32, 6),
-        (np.int64, 7),
-        (np.bool_, 9),
-        (np.float16, 10),
-        (np.float64, 11),
-        (np.uint32, 12),
-        (np.uint64, 13),
-        (ml_dtypes.bfloat16, 16),
-        (ml_dtypes.float8_e4m3fn, 17),
-        (ml_dtypes.float8_e4m3fnuz, 18),
-        (ml_dtypes.float8_e5m2, 19),
-        (ml_dtypes.float8_e5m2fnuz, 20),
-        (ml_dtypes.uint4, 21),
-        (ml_dtypes.int4, 22),
-        (ml_dtypes.float4_e2m1fn, 23),
-        (ml_dtypes.uint2, 25),
-        (ml_dtypes.int2, 26),
-    )
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "uint16": 4,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
+    "bfloat16": 16,
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4_e2m1fn": 23,
+    "uint2": 25,
+    "int2": 26,
 }
-"""ONNX's numbers. An element narrower than a byte takes a whole byte."""
+"""ONNX's numbers, by NumPy's names. An element narrower than a byte takes a whole byte."""

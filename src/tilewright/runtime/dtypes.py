@@ -14,7 +14,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def code_of(dtype: DType) -> int:
-    return DTYPE_CODES[dtype]
+    return DTYPE_CODES[dtype.name]
 
 
 def dtype_named(name: str) -> DType:
