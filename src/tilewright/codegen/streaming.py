@@ -5,7 +5,8 @@ in ZA to be saved lazily, so that prologue calls `__arm_tpidr2_save`, which not 
 No function has unwind tables, so LLVM calls no other routine of the ABI.
 """
 
-ATTRIBUTES = '"aarch64_pstate_sm_body" "aarch64_new_za"'
+# LLVM 22 adds that call late, and without a frame record would lose the return address to it.
+ATTRIBUTES = '"aarch64_pstate_sm_body" "aarch64_new_za" "frame-pointer"="all"'
 
 # The routine must preserve x0 to x13, which no function in LLVM IR can promise, and llvmlite has
 # an assembler for the host alone. Hence machine code.

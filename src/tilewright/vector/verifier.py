@@ -24,7 +24,7 @@ def _verify_block(function: Function, block: Block, visible: set[Value]) -> None
     visible.update(own)
     for instruction in block.instructions:
         problem = _problem(instruction) or _mode_problem(instruction, function.streaming)
-        if not defined(instruction.operands):
+        if not problem and not defined(instruction.operands):
             problem = "is out of scope"
         if problem:
             types = [x.type for x in instruction.operands]
