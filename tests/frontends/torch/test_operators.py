@@ -188,7 +188,7 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_family_matches_eager(family, interpreted, programs):
+def test_family_matches_eager(family, programs):
     compiled = torch.compile(family, backend="tilewright", fullgraph=True, dynamic=True)
     for shape in [(2, 4, 5, 7), (3, 4, 7, 11)]:
         x = torch.randn(shape) + 0.3

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, and the fused layers that `torch.nn` uses in eval mode."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from tilewright.frontends.torch.operators.layers import affine, layer_normalized, linear
@@ -10,7 +11,6 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, F64, working_type
 from tilewright.ir.folding import scalar_of
-from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Shape, Size
 
@@ -57,23 +57,16 @@ def scaled_dot_product(
 ) -> list[Node]:
     scores = _score_shape(q, k)
     masks = [b.broadcast(mask, scores)] if mask else []
-    past = b.apply(fn.LE, b.iota(scores[2:], 1), b.iota(scores[2:], 0))
     if is_causal:
-        masks.append(past)
+        masks.append(b.apply(fn.LE, b.iota(scores[2:], 1), b.iota(scores[2:], 0)))
     if q.shape[1] != k.shape[1]:
         groups = (q.shape[0], k.shape[1], q.shape[1] // k.shape[1])
         q = b.reshape(q, (*groups, *q.shape[2:]))
         k, v = (b.broadcast(x, (*groups, *x.shape[2:]), (0, 1, 3, 4)) for x in (k, v))
         masks = [b.reshape(b.broadcast(x, scores), _score_shape(q, k)) for x in masks]
     op, extras = _attention(b, q, k, masks, scale)
-    result = b.reshape(b.emit(op, q, k, v, *extras), call.shape)
-    if not mask:
-        return [result]
-    # A fully masked row gives zeros. The op's own guard would also hide a NaN in the inputs.
-    if is_causal:
-        mask = b.select(past, mask, -math.inf)
-    is_empty = b.apply(fn.EQ, b.reduce(Combiner.MAXIMUM, mask, [-1], keep=True), -math.inf)
-    return [b.select(b.broadcast(is_empty, result.shape), 0, result)]
+    op = replace(op, guarded=composites.Guard.MASKED_ROW) if mask else op
+    return [b.reshape(b.emit(op, q, k, v, *extras), call.shape)]
 
 
 def _multi_head(

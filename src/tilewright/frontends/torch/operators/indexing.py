@@ -3,6 +3,7 @@
 from typing import Any
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.operators.selection import true_positions
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
@@ -93,15 +94,9 @@ def scatter_add(b: Builder, call: Call, x: Node, axis: int, indices: Node, sourc
     return scatter(b, call, x, axis, indices, source, "sum")
 
 
-def _true_positions(b: Builder, mask: Node) -> list[Node]:
+def _true_coordinates(b: Builder, mask: Node) -> list[Node]:
     """For each axis, the coordinates of the true elements."""
-    flat = b.reshape(b.cast(mask, BOOL), [mask.type.count])
-    ones = b.cast(flat, I64)
-    (count,) = b.read_sizes(b.sum(ones, [0]), signed=False)
-    # The false elements all land in a spare slot at the end.
-    slots = b.select(flat, b.sub(b.emit(ops.Scan(Combiner.SUM, 0), ones), 1), count)
-    packed = b.scatter(b.full([count + 1], 0, I64), [slots], b.iota(flat.shape, 0))
-    offsets = b.slice(packed, 0, 0, count)
+    offsets = true_positions(b, b.reshape(b.cast(mask, BOOL), [mask.type.count]))
     return [
         b.apply(fn.REM, b.div(offsets, product(mask.shape[axis + 1 :])), size)
         for axis, size in enumerate(mask.shape)
@@ -110,7 +105,7 @@ def _true_positions(b: Builder, mask: Node) -> list[Node]:
 
 @lowers("nonzero")
 def nonzero(b: Builder, call: Call, x: Node) -> Node:
-    columns = [b.unsqueeze(column, [1]) for column in _true_positions(b, as_vector(b, x))]
+    columns = [b.unsqueeze(column, [1]) for column in _true_coordinates(b, as_vector(b, x))]
     return b.slice(b.concat(columns, 1), 1, 0, x.rank)
 
 
@@ -118,7 +113,7 @@ def _subscripts(b: Builder, x: Node, indices: list[Node | None]) -> list[Node]:
     """An index for each axis of `x`, all with the shape of `x[indices]`."""
     given: list[Node | None] = []
     for index in indices:
-        given += _true_positions(b, index) if index and index.dtype in (BOOL, U8) else [index]
+        given += _true_coordinates(b, index) if index and index.dtype in (BOOL, U8) else [index]
     chosen = {axis: index for axis, index in enumerate(given) if index}
     whole = [axis for axis in range(x.rank) if axis not in chosen]
     joint = b.joint_shape(*(index.shape for index in chosen.values()))
