@@ -11,6 +11,7 @@ from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose
 from tilewright.passes.pack import pack_weights
 from tilewright.passes.quantize import lower_quantization
+from tilewright.passes.quantize.staging import pack_staged_weights
 from tilewright.passes.raising import raise_ops
 from tilewright.passes.simplify import simplify
 from tilewright.passes.split import split_reductions
@@ -29,6 +30,7 @@ PASSES: dict[str, Pass] = {
     "decompose": decompose,
     "split": split_reductions,
     "pack": pack_weights,
+    "stage": pack_staged_weights,
     "tokenize": tokenize,
 }
 

@@ -6,6 +6,7 @@ import pytest
 from benchmarks.fetch_models import fetch
 from tests.frontends.onnx.compiled import assert_compiled_matches_peer, fed, lowered
 from tests.frontends.onnx.support import assert_matches_peer, data, single, weights
+from tilewright.frontends.onnx.files import element_type
 from tilewright.ir.composites import Attention
 
 
@@ -65,9 +66,5 @@ def test_minilm_after_the_transformer_optimiser():
     ids = np.random.default_rng(0).integers(1000, 20000, (2, 37))
     mask = (np.arange(37) < [[37], [21]]).astype(np.int64)
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
-    feed = {name: x.astype(np.int32) if _takes_i32(model, name) else x for name, x in feed.items()}
-    assert_compiled_matches_peer(model, feed, 1e-4)
-
-
-def _takes_i32(model, name):
-    return any(x.name == name and x.type.tensor_type.elem_type == 6 for x in model.graph.input)
+    declared = {x.name: element_type(x.type.tensor_type.elem_type) for x in model.graph.input}
+    assert_compiled_matches_peer(model, {k: x.astype(declared[k]) for k, x in feed.items()}, 1e-4)

@@ -9,7 +9,6 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F32, I8, U8, working_type
-from tilewright.ir.folding import constant_of, scalar_of
 from tilewright.ir.graph import Node
 from tilewright.ir.quantization import Dequantize, integer_conv, integer_matmul, scaled
 from tilewright.ir.sizes import Size, known_le, product
@@ -92,16 +91,5 @@ def rules(remarks: list[Remark]) -> RuleSet:
             total = integer_matmul(b, x.values, x.zero, _without_shared_batch(b, w.values), w.zero)
         remarks.append(Remark("quantize", "applied", node.sources, "multiplies in int8"))
         return b.cast(b.broadcast(scaled(b, total, x.scale, w.scale), node.shape), node.dtype)
-
-    @found.on(ops.MatMul)
-    def scale_after_product(b: Builder, node: Node) -> Node | None:
-        """`x @ dequantize(w)` → `(x @ cast(w)) * scale`, so that the weights can be packed"""
-        x, w = node.operands[0], _quantized(b, node.operands[1])
-        if w is None or w.varies_along(-2) or scalar_of(w.zero) != 0 or w.scale.dtype != F32:
-            return None
-        weights = _without_shared_batch(b, w.values)
-        if weights.dtype not in (I8, U8) or constant_of(weights) is None or node.dtype != F32:
-            return None
-        return b.broadcast(b.mul(b.matmul(x, b.cast(weights, F32), F32), w.scale), node.shape)
 
     return found

@@ -22,7 +22,7 @@ from tilewright.frontends.onnx.operators.sliding import channels_first, channels
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
-from tilewright.ir.dtypes import F32, U8, DType
+from tilewright.ir.dtypes import F32, I32, U8, DType
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, ceil_div
 
@@ -107,11 +107,12 @@ def _unpacked(b: Builder, packed: Node, axis: int, bits: int, count: "Size | Non
     """The first `count` fields of the bytes along `axis`, each byte's lowest bits first."""
     expect(packed.dtype == U8, f"{packed.type} does not hold bytes")
     before, after = packed.shape[: axis + 1], packed.shape[axis + 1 :]
-    fields = packed
+    fields = b.cast(packed, I32)
     if bits < 8:
-        shifts = b.constant(np.arange(0, 8, bits).reshape(-1, *[1] * len(after)), U8)
-        shifted = b.apply(fn.SHIFT_RIGHT, b.unsqueeze(packed, [axis + 1]), shifts)
-        fields = b.apply(fn.AND, shifted, (1 << bits) - 1)
+        # Each field is lifted to the top of its byte, as only a constant shift needs no guard.
+        lifts = b.constant(1 << np.arange(0, 8, bits)[::-1].reshape(-1, *[1] * len(after)), I32)
+        lifted = b.mul(b.unsqueeze(fields, [axis + 1]), lifts)
+        fields = b.apply(fn.AND, b.apply(fn.SHIFT_RIGHT, lifted, 8 - bits), (1 << bits) - 1)
         fields = b.reshape(fields, (*before[:-1], before[-1] * (8 // bits), *after))
     if count is None:
         return fields
@@ -133,7 +134,8 @@ def matmul_n_bits(b: Builder, node: OnnxNode) -> Node:
     zero = b.constant(1 << (bits - 1), F32)
     if given := node.optional(3):
         zero = by_columns(given)
-        zero = _unpacked(b, zero, 0, bits, ceil_div(depth, block)) if zero.dtype == U8 else zero
+    if zero.dtype == U8:
+        zero = _unpacked(b, zero, 0, bits, ceil_div(depth, block))
     zero, scale = (b.cast(spread(b, y, values, 0, block), F32) for y in (zero, by_columns(node[2])))
     y = b.matmul(x, b.mul(b.sub(values, zero), scale), F32)
     return add_all(b, b.cast(y, x.dtype), node.optional(5))
@@ -146,7 +148,7 @@ def gather_block_quantized(b: Builder, node: OnnxNode) -> Node:
     if values.dtype == U8:
         bits, last = _bits(node), values.rank - 1
         values = _unpacked(b, values, last, bits)
-        middle = b.constant(1 << (bits - 1), U8)
+        middle = b.constant(1 << (bits - 1), I32)
         zero = _unpacked(b, zero, last, bits, scale.shape[last]) if zero else middle
     zero, block = zero_point(b, zero, values.dtype), node.integer("block_size", 128)
 
