@@ -10,7 +10,18 @@ import pytest
 from tests.native import RUNNABLE, assert_runs_right, beside_guard_page, kinds_of, lowered
 from tests.support import program_of, random_array
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import BF16, F16, F32, I8, I16, I32, U8, extremes
+from tilewright.ir.dtypes import (
+    BF16,
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    MINIFLOATS,
+    SIGNED_SUB_BYTE,
+    U8,
+    extremes,
+)
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.sizes import Symbol
 from tilewright.runtime.model import Model
@@ -132,6 +143,16 @@ def test_narrow_float_weights_stay_narrow(dtype):
     weights = random_array(np.random.default_rng(6), dtype, (37, 32))
     compiled = assert_runs_right(with_weights(dtype, weights, F32), [{"m": 9}])
     assert compiled.weights.nbytes == weights.nbytes
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "result"),
+    [(I16, I16, I32), (U8, SIGNED_SUB_BYTE[0], I32), (F32, MINIFLOATS[0], F32)],
+    ids=str,
+)
+def test_weights_of_other_narrow_types(a_type, b_type, result):
+    weights = random_array(np.random.default_rng(8), b_type, (37, 101))
+    assert_runs_right(with_weights(a_type, weights, result), [{"m": 9}])
 
 
 @pytest.mark.parametrize("ways", [1, 2, 4])

@@ -20,6 +20,7 @@ from tilewright.kernels.epilogue import Epilogue
 from tilewright.kernels.matrices import Matrix, Span
 from tilewright.kernels.microkernel import UNROLL, Panel, left_block, multiply, stage_panel
 from tilewright.kernels.task import THREADS, Launch, Task
+from tilewright.targets import Product
 from tilewright.vector.ir import Value
 
 MOST_ROWS = 144
@@ -42,11 +43,12 @@ def emit_matmul(task: Task) -> Launch:
     return task.finish(first, sum(section.cycles for section in sections))
 
 
-def packed_weights(operand: Node) -> Node | None:
-    """The panels behind a matmul's B, if it is packed."""
+def packed_weights(operand: Node, instruction: Product) -> Node | None:
+    """The panels behind a matmul's B, if it is packed as the instruction reads it."""
     while isinstance(operand.op, ops.Broadcast):
         operand = operand.operands[0]
-    return operand.operands[0] if isinstance(operand.op, Unpack) else None
+    fits = isinstance(operand.op, Unpack) and operand.op.ways == instruction.ways
+    return operand.operands[0] if fits and instruction.loads(operand.dtype) else None
 
 
 @dataclass
@@ -142,7 +144,7 @@ class _Section:
                 next_depth = b.select(wraps, b.size(depth[0] + depth[1]), b.size(depth[0]))
                 upcoming = (next_panel, b.name(b.select(done, 0, next_depth)))
                 for i, node in enumerate(self.products, 1):
-                    following = self.products[i % len(self.products)].operands[1]
+                    following = self.products[i % len(self.products)]
                     place = upcoming if i == len(self.products) else (first + p, depth[0])
                     ahead = self._packed_address(following, batch, *place)
                     panel = self._panel(node, batch, depth, columns, ahead)
@@ -156,8 +158,9 @@ class _Section:
         shared = (0,) * (node.rank - 2 - len(batch))
         return Matrix(node, lambda k, column: (*batch, *shared, k, column), *node.shape[-2:])
 
-    def _packed_address(self, node: Node, batch: Index, panel: Size, k: Size) -> Value | None:
-        packed = packed_weights(node)
+    def _packed_address(self, matmul: Node, batch: Index, panel: Size, k: Size) -> Value | None:
+        node = matmul.operands[1]
+        packed = packed_weights(node, self.instructions[matmul])
         if packed is None:
             return None
         _, index = through_views(node, self._right(node, batch).index(k, panel * self.width))
@@ -170,7 +173,7 @@ class _Section:
     ) -> Panel:
         task, dtype, width = self.task, self.dtype, self.width
         node, instruction = matmul.operands[1], self.instructions[matmul]
-        address = self._packed_address(node, batch, columns[0] // width, depth[0])
+        address = self._packed_address(matmul, batch, columns[0] // width, depth[0])
         if address is not None:
             return Panel(address, node.dtype, width, ahead)
         address = task.scratch(dtype, ceil_div(self.most_depth, instruction.ways) * width)

@@ -49,21 +49,33 @@ def left_block(
     """A block of `a` where it lies if that will do, or else a copy. `most` bounds its sides."""
     instruction = instruction or task.target.product(dtype, dtype, dtype)
     element, ways, layout = instruction.left, instruction.ways, a.in_memory
-    word = words.word_type(element, ways)
     if layout and a.lies_by_columns and a.node.dtype == element and ways == 1:
         address = address_of(task, layout, rows[0], depth[0])
         return Left(address, layout.column_stride, True, instruction)
     if a.lies_by_columns:
-        copy = task.scratch(word, most[0] * ceil_div(most[1], ways))
+        copy = task.scratch(words.word_type(element, ways), most[0] * ceil_div(most[1], ways))
         words.interleave(task, a.flipped, depth, rows, copy, most[0], element, ways)
         return Left(copy, most[0], True, instruction)
     place = words.rows_in_place(task, a, rows, depth, element, ways)
     place = place or words.stage_rows(task, a, rows, depth, most, element, ways)
+    return left_from_rows(task, *place, (rows[1], depth[1]), most, instruction)
+
+
+def left_from_rows(
+    task: Task,
+    address: Value,
+    stride: Size,
+    sides: tuple[Size, Size],
+    most: tuple[Size, Size],
+    instruction: Product,
+) -> Left:
+    """A block with contiguous rows. A matrix unit cannot gather its columns, so it gets a copy."""
     if not instruction.scalable:
-        return Left(*place, False, instruction)
-    # A matrix unit loads whole columns, and cannot gather.
+        return Left(address, stride, False, instruction)
+    ways = instruction.ways
+    word = words.word_type(instruction.left, ways)
     copy = task.scratch(word, most[0] * ceil_div(most[1], ways))
-    transpose_block(task, word, *place, copy, most[0], ceil_div(depth[1], ways), rows[1])
+    transpose_block(task, word, address, stride, copy, most[0], ceil_div(sides[1], ways), sides[0])
     return Left(copy, most[0], True, instruction)
 
 

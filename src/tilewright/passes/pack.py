@@ -2,7 +2,7 @@
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import BF16, F16, F32, I8, U8, working_type
+from tilewright.ir.dtypes import F32, I8, U8, working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.sizes import ints
@@ -10,7 +10,6 @@ from tilewright.passes.context import Context
 from tilewright.rewrite.driver import RuleSet, apply_rules
 from tilewright.rewrite.patterns import op, optional
 
-_WIDENED_ON_LOAD = (F16, BF16, I8, U8)
 _OTHER_SIGN = {I8: (U8, 128), U8: (I8, -128)}
 
 _MATRIX = op(ops.Constant).where("be a matrix", lambda node, _: node.rank >= 2).named("weights")
@@ -50,10 +49,10 @@ def pack_weights(graph: Graph, context: Context) -> None:
         axes = (
             shared.op.axes if shared and isinstance(shared.op, ops.Broadcast) else range(right.rank)
         )
-        if axes[-2] != right.rank - 2 or weights.dtype not in (dtype, *_WIDENED_ON_LOAD):
+        product = target.product(dtype, a.dtype, weights.dtype)
+        if axes[-2] != right.rank - 2 or not product.loads(weights.dtype):
             return None
-        depth, columns = ints(weights.shape[-2:])
-        ways = target.product(dtype, a.dtype, weights.dtype).ways
+        (depth, columns), ways = ints(weights.shape[-2:]), product.ways
         packed = b.emit(Pack(target.panel_width(dtype, columns), ways), weights)
         unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
         return b.emit(node.op, a, b.broadcast(unpacked, right.shape, axes))

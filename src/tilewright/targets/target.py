@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilewright.ir.dtypes import INTEGERS, DType, working_type
+from tilewright.ir.dtypes import BF16, F16, I8, INTEGERS, U8, DType, working_type
 from tilewright.ir.sizes import Size
 from tilewright.runtime.cpu import TRIPLES
 
@@ -61,6 +61,10 @@ class Product:
     def ways(self) -> int:
         """How many steps of K it takes at once."""
         return self.result.itemsize // self.left.itemsize
+
+    def loads(self, stored: DType) -> bool:
+        """Whether a B of this type can stay as it is in memory, and be widened as it is loaded."""
+        return stored in (self.right, F16, BF16, I8, U8)
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
