@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilewright.frontends import Source, check_options, format_of, read
+from tilewright.frontends.values import ValuesNeededError
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.threads import thread_count
@@ -32,6 +34,9 @@ def compile(
 
     `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
     an MLIR file's functions. Without `optimize` nothing is raised or fused.
+
+    If the values of an input decide axes or a rank, the model is compiled when it is called, once
+    for each value, and cannot be saved.
     """
     pinned, machine = check_options(source, shapes, function), find_target(target)
     thread_count(threads)
@@ -39,8 +44,9 @@ def compile(
     def build() -> Executable:
         return _executable(read(source, pinned, function), machine, optimize)
 
-    if not cache:
-        return Model(build(), threads)
+    def build_variant(program: Program) -> Model:
+        return Model(_executable(program, machine, optimize), threads)
+
     options = (
         format_of(source),
         pinned,
@@ -49,7 +55,17 @@ def compile(
         machine.triple,
         sorted(machine.features),
     )
-    return Model(cached([_content(source), repr(options)], build), threads)
+    try:
+        return Model(
+            cached([_content(source), repr(options)], build) if cache else build(), threads
+        )
+    except ValuesNeededError as error:
+        deciding = error.inputs
+    from tilewright.frontends.onnx import Reader
+    from tilewright.specialization import SpecializingModel
+
+    # The caller may go on to edit a `ModelProto`.
+    return SpecializingModel(Reader(deepcopy(source), pinned), deciding, build_variant)
 
 
 def compile_program(

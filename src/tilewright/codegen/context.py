@@ -85,6 +85,23 @@ class RunContext:
     def release(self, block: Value) -> None:
         self.b.call(self._field("release", POINTER), [self.address, block])
 
+    def copy(self, destination: Value, source: Value, nbytes: Value) -> None:
+        self.b.call("memcpy", [destination, source, nbytes], POINTER)
+
+    def duplicate(self, source: Value, nbytes: Size) -> Value:
+        """A new block with the same bytes."""
+        length = self.checked_bytes(nbytes)
+        block = self.allocate(length)
+        self.copy(block, source, length)
+        return block
+
+    def fill_with_entropy(self, address: Value, nbytes: int) -> None:
+        (status,) = self.b.call("getentropy", [address, nbytes], STATUS)
+        self.refuse_if(status < 0, "the system gave no random bits")
+
+    def stop_if_cancelled(self) -> None:
+        self.parallel_for(self.null, self.null, 0, 1)
+
     def parallel_for(self, task: Value, arguments: Value, count: Operand, threads: Operand) -> None:
         operands = [self.address, task, arguments, count, threads]
         (status,) = self.b.call(self._field("parallel_for", POINTER), operands, STATUS)

@@ -1,7 +1,8 @@
 """Runs a graph of kernels: its checks, its memory and its launches, in order.
 
 A buffer lives in the frame's workspace if its size is known when the frame starts. One whose size
-is bound during the run, and one that outlives the frame, is a block of its own.
+is bound during the run, and one that outlives the frame, is a block of its own. A region
+of a branch or a loop is a frame too, which starts and ends each time that it runs.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.codegen.context import RunContext
+from tilewright.codegen.control import emit_if, emit_loop
 from tilewright.codegen.launcher import Launcher
 from tilewright.codegen.weights import Weights
 from tilewright.ir import ops
@@ -18,7 +20,7 @@ from tilewright.ir.sizes import Size, symbols_in
 from tilewright.kernels.task import THREADS, Launch
 from tilewright.passes.memory import Buffer, plan_slots
 from tilewright.runtime.abi import ALIGNMENT
-from tilewright.vector.ir import INDEX, POINTER, Value
+from tilewright.vector.ir import INDEX, Value
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,12 @@ def _owner(node: Node) -> Node:
     return _owner(node.operands[0]) if isinstance(node.op, ops.Reshape) else node
 
 
+def _results_by_position(node: Node) -> dict[int, Node]:
+    return {x.op.position: x for x in node.users if isinstance(x.op, ops.Result)}
+
+
 def _results(node: Node) -> list[Node]:
-    by_position = {x.op.position: x for x in node.users if isinstance(x.op, ops.Result)}
+    by_position = _results_by_position(node)
     return [by_position[position] for position in sorted(by_position)]
 
 
@@ -64,7 +70,8 @@ class Frame:
             self._run_step(node)
             for value in dict.fromkeys([*map(_owner, node.operands), *_results(node)]):
                 is_block = isinstance(value.op, ops.Result) and value not in self._planned
-                if is_block and value not in self._outputs and self._last_use.get(value) == step:
+                is_dead = self._last_use.get(value, step) == step and value not in self._outputs
+                if is_block and is_dead:
                     self.context.release(self.addresses[value])
         outputs = [self._hand_over(position) for position in range(len(self._outputs))]
         if workspace:
@@ -121,9 +128,30 @@ class Frame:
                 self.b.sizes[symbol] = self.b.load(INDEX, operands[0])
             case ops.Kernel():
                 self._launch(node, operands)
+            case ops.Seed():
+                (type,) = node.op.results
+                block = self._allocate(type.nbytes)
+                self.context.fill_with_entropy(block, type.dtype.itemsize)
+                self._receive(node, [block])
+            case ops.If():
+                self._receive(node, emit_if(self.context, self._run_region, node, operands))
+            case ops.Loop():
+                self._receive(node, emit_loop(self.context, self._run_region, node, operands))
         if node.op.binds:
             self._unbound.difference_update(node.op.binds)
             self._check()
+
+    def _run_region(self, region: Graph, inputs: Sequence[Value]) -> list[Value]:
+        return Frame(self.services, region).run(inputs)
+
+    def _receive(self, node: Node, blocks: Sequence[Value]) -> None:
+        """Takes over a block for each result, and releases those that nothing reads."""
+        wanted = _results_by_position(node)
+        for position, block in enumerate(blocks):
+            if position in wanted:
+                self.addresses[wanted[position]] = block
+            else:
+                self.context.release(block)
 
     def _launch(self, node: Node, operands: list[Value]) -> None:
         launch, results = self._launches[node], _results(node)
@@ -142,6 +170,4 @@ class Frame:
         node = self._outputs[position]
         if isinstance(node.op, ops.Result) and self._outputs.index(node) == position:
             return self.addresses[node]
-        copy = self._allocate(node.type.nbytes)
-        self.b.call("memcpy", [copy, self.address(node), self.b.size(node.type.nbytes)], POINTER)
-        return copy
+        return self.context.duplicate(self.address(node), node.type.nbytes)

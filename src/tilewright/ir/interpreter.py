@@ -1,5 +1,6 @@
 """Runs a graph in NumPy: the reference that passes and kernels are compared with."""
 
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -8,10 +9,11 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.ir.composites import Composite, decomposed
-from tilewright.ir.dtypes import F64, FLOATS, Array
+from tilewright.ir.dtypes import F64, FLOATS, U64, Array
 from tilewright.ir.folding import evaluate, rounded
-from tilewright.ir.graph import Check, Graph, Node, TensorType
-from tilewright.ir.ops import BindSize, Bitcast, Kernel, Result
+from tilewright.ir.graph import Check, Graph, Node, Sources, TensorType
+from tilewright.ir.ops import BindSize, Bitcast, If, Kernel, Loop, Result, Seed
+from tilewright.ir.ops.control import RAGGED_ITEMS, Control
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import Size, Symbol, substitute
 
@@ -84,6 +86,14 @@ class Interpreter:
                 return operands[0][position]
             case Kernel(body=body):
                 return self.run(body, operands)
+            case Seed():
+                return [np.array(secrets.randbits(64), U64)]
+            case If():
+                results = self.run(*node.op.cases(operands)[0 if operands[0] else 1])
+                self._measure(node.op, results)
+                return results
+            case Loop():
+                return self._loop(node.op, operands, node.sources)
             case Bitcast():
                 operands = [rounded(operands[0], node.operands[0].type)]
         op = node.op.map_sizes(self.size)
@@ -94,9 +104,43 @@ class Interpreter:
         try:
             return self._stored(evaluate(op, operands), node.type)
         except InputError as error:
-            raise InputError(f"node '{', '.join(node.sources)}': {error}") from None
+            raise _failure(node.sources, str(error)) from None
+
+    def _measure(self, op: Control, values: Sequence[Array]) -> None:
+        for symbol, size in op.measure([x.shape for x in values]).items():
+            self.bindings[symbol] = self.size(size)
+
+    def _loop(self, op: Loop, operands: list[Array], sources: Sources) -> list[Array]:
+        carried, captured = operands[: op.carried], operands[op.carried :]
+        self.bindings |= dict.fromkeys([op.counter, *op.varying], 0)
+        self._measure(op, carried)
+        rows: list[list[Array]] = []
+        going = True
+        while going and len(rows) < self.size(op.trips):
+            yielded = self.run(op.body, [*carried, *captured])
+            going = not op.conditional or bool(yielded.pop())
+            before = {symbol: self.bindings[symbol] for symbol in op.item_sizes}
+            self._measure(op, yielded)
+            for symbol, size in before.items():
+                if rows and size != self.bindings[symbol]:
+                    shown = (size, self.bindings[symbol])
+                    raise _failure(
+                        sources, Check(*shown, True, RAGGED_ITEMS, shown).message(*shown)
+                    )
+            carried = yielded[: op.carried]
+            rows.append(yielded[op.carried :])
+            self.bindings[op.counter] = len(rows)
+        stacks = [
+            self._stored(np.reshape([row[i] for row in rows], [*map(self.size, x.shape)]), x)
+            for i, x in enumerate(op.results[op.carried :])
+        ]
+        return [*carried, *stacks]
 
     def _stored(self, value: Array, type: TensorType) -> Array:
         if self.wide and type.dtype in FLOATS:
             return np.asarray(value, F64)
         return rounded(np.asarray(value), type)
+
+
+def _failure(sources: Sources, problem: str) -> InputError:
+    return InputError(f"node '{', '.join(sources)}': {problem}")

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import tilewright as tw
 from tests.support import assert_close, random_array
 from tilewright.frontends.onnx import ValuesNeededError, read
 from tilewright.ir.interpreter import interpret
@@ -88,3 +89,15 @@ def assert_matches_peer(model, feed, tolerance=1e-5):
     for actual, expected in zip(run(model, feed), run_peer(model, feed), strict=True):
         assert actual.dtype == expected.dtype
         assert_close(actual, expected, tolerance)
+
+
+def assert_compiles_right(model, *feeds, optimize=True, tolerance=1e-5):
+    """Generated code and the interpreter both match ONNX Runtime on each feed."""
+    compiled = tw.compile(model, threads=2, optimize=optimize, cache=False)
+    for feed in feeds:
+        results = compiled.run(feed).values(), run(model, feed), run_peer(model, feed)
+        for native, interpreted, expected in zip(*results, strict=True):
+            assert native.dtype == interpreted.dtype == expected.dtype
+            assert_close(interpreted, expected, tolerance)
+            assert_close(native, expected, tolerance)
+    return compiled

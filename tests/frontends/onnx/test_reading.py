@@ -9,8 +9,6 @@ import pytest
 from tests.frontends.onnx.support import assert_matches_peer, data, floats, parse, run, single
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.frontends.onnx import ValuesNeededError, read
-from tilewright.frontends.onnx.registry import OPERATORS
-from tilewright.ir.builder import Builder
 from tilewright.ir.interpreter import interpret
 
 ROOT = Path(__file__).parents[3]
@@ -131,23 +129,6 @@ def test_endless_functions_are_refused():
         read(parse("(float[2] x) => (y) { y = local.f(x) }", functions=functions))
 
 
-def test_a_region_captures_values_and_keeps_constants_known(monkeypatch):
-    regions = []
-
-    def region(b, node):
-        inner = Builder()
-        scope = node.scope.nested(inner.graph)
-        regions.append(inner.finish(*scope.run(node.graph("body"), {})))
-        return b.inline(regions[-1], list(scope.captured))
-
-    monkeypatch.setitem(OPERATORS, ("local", "Region"), region)
-    model = parse("""(float[n, 3] x) => (y) <int64[1] axes = {1}> {
-        y = local.Region<body = inner () => (t) { t = ReduceSum(x, axes) }>()
-    }""")
-    assert run(model, {"x": floats([[1, 2, 3]])})[0].tolist() == [[6]]
-    assert [str(x.type) for x in regions[0].inputs] == ["f32[n, 3]"]
-
-
 def test_one_error_lists_every_missing_operator():
     text = """(float[2] x) => (y) {
         [a] p = StringSplit(x)
@@ -155,11 +136,11 @@ def test_one_error_lists_every_missing_operator():
         r = local.f(x)
         [c] y = local.Odd<body = inner () => (t) { [deep] t = SequenceEmpty() }>(x)
     }"""
-    model = parse(text, functions=f"{FUNCTION} f (x) => (y) {{ [draw] y = Bernoulli(x) }}")
+    model = parse(text, functions=f"{FUNCTION} f (x) => (y) {{ [draw] y = Optional(x) }}")
     with pytest.raises(UnsupportedError) as raised:
         read(model)
     assert str(raised.value).endswith(
-        "unsupported operators: Bernoulli (node 'draw'), SequenceEmpty (node 'deep'), "
+        "unsupported operators: Optional (node 'draw'), SequenceEmpty (node 'deep'), "
         "StringSplit (node 'a' and 1 more), local.Odd (node 'c')"
     )
 
@@ -191,8 +172,8 @@ def test_bad_models_name_their_cause(text, opset, message):
 
 
 def test_the_table_of_operators_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "generate_operators.py"))
-    assert script["PAGE"].read_text() == script["render"](), "run docs/generate_operators.py"
+    script = runpy.run_path(str(ROOT / "scripts" / "generate_operators.py"))
+    assert script["PAGE"].read_text() == script["render"](), "run scripts/generate_operators.py"
 
 
 @pytest.mark.slow

@@ -15,8 +15,8 @@ Opsets: TypeAlias = Mapping[str, int]
 
 OLDEST_OPSET = 7
 
-_NEVER_EXPANDED = {"Bernoulli", "SequenceMap"}
-"""Their function bodies need random numbers or sequences."""
+_NEVER_EXPANDED = {"SequenceMap"}
+"""Its function body needs sequences."""
 
 
 def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:

@@ -14,6 +14,7 @@ from onnx import AttributeProto
 
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.onnx.files import element_type
+from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.builder import Builder, normal_axis
 from tilewright.ir.dtypes import INTEGERS, Array, DType
 from tilewright.ir.folding import constant_of
@@ -22,14 +23,6 @@ from tilewright.ir.sizes import Size
 
 if TYPE_CHECKING:
     from tilewright.frontends.onnx.scope import Scope
-
-
-class ValuesNeededError(UnsupportedError):
-    """The model compiles only once the values of `inputs` are given, as they decide its form."""
-
-    def __init__(self, message: str, inputs: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.inputs = tuple(inputs)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import onnx
@@ -22,6 +23,7 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node, expect
+from tilewright.ir.regions import Region
 from tilewright.ir.sizes import bounds
 
 MAX_CALL_DEPTH = 32
@@ -53,6 +55,8 @@ class Model:
     file: ModelFile
     definitions: Definitions
     input_names: Mapping[Node, str]
+    streams: Iterator[int] = field(default_factory=count)
+    """Numbers the nodes that draw random numbers."""
 
 
 @dataclass(eq=False)
@@ -65,15 +69,24 @@ class Scope:
     """The calls that are being expanded, outermost first."""
     credited: str | None = None
     """The name for all nodes, within a body of ONNX's that the user never saw."""
-    captured: dict[Node, Node] = field(default_factory=dict, init=False)
-    """Each value of the outer graph that a region uses, and the input that it added for it."""
+    region: Region | None = None
+    """Set if this scope is a branch or the body of a loop, as opposed to being inlined."""
     _values: dict[str, Node] = field(default_factory=dict, init=False)
     _weights: dict[str, Callable[[], Array]] = field(default_factory=dict, init=False)
     _producers: dict[str, NodeProto] = field(default_factory=dict, init=False)
 
-    def nested(self, graph: Graph) -> Scope:
-        """A scope for a subgraph, which is inlined if `graph` is this scope's, else a region."""
-        return replace(self, graph=graph, outer=self)
+    def nested(self, b: Builder) -> Scope:
+        """A scope for a subgraph, which is inlined if `b` builds this scope's graph."""
+        region = b if isinstance(b, Region) and b.graph is not self.graph else None
+        return replace(self, graph=b.graph, outer=self, region=region)
+
+    def regions(self) -> Iterator[Region]:
+        """Those that this scope lies within, innermost first."""
+        scope: Scope | None = self
+        while scope:
+            if scope.region:
+                yield scope.region
+            scope = scope.outer or (scope.callers[-1].scope if scope.callers else None)
 
     def run(self, proto: onnx.GraphProto, inputs: Mapping[str, Node]) -> list[Node]:
         """Builds `proto` on these inputs, and returns its outputs."""
@@ -96,27 +109,14 @@ class Scope:
             raise Error(f"'{name}' is used, but nothing before defines it")
         else:
             found = self.outer.value(name)
-            if self.outer.graph is not self.graph:
-                found = self.capture(found)
+            if self.region:
+                found = self.region.capture(found)
         self._values[name] = found
         return found
 
-    def capture(self, outer: Node) -> Node:
-        """A value of the outer graph within this region. Constants and sizes stay known."""
-        b = Builder(self.graph, outer.sources)
-        if _is_known(outer):
-            return self.graph.add(outer.op, [*map(self.capture, outer.operands)], outer.sources)
-        if outer not in self.captured:
-            self.captured[outer] = b.input(outer.dtype, outer.shape)
-        return self.captured[outer]
-
     def inputs_behind(self, node: Node) -> list[str]:
         """The model's inputs whose values would make `node` a constant. Empty if none would."""
-        origins: dict[Node, Node] = {}
-        scope: Scope | None = self
-        while scope:
-            origins |= {inner: outer for outer, inner in scope.captured.items()}
-            scope = scope.outer or (scope.callers[-1].scope if scope.callers else None)
+        origins = {inner: outer for x in self.regions() for outer, inner in x.captured.items()}
         seen, pending = set(), [node]
         while pending:
             if (node := pending.pop()) not in seen:
@@ -190,12 +190,6 @@ class Scope:
         scope._values = {name: x for name, x in given.items() if x is not None}
         scope._build_all([_without(given.keys() - scope._values, x) for x in function.node])
         return [scope.value(x) if node.wants(i) else None for i, x in enumerate(function.output)]
-
-
-def _is_known(node: Node) -> bool:
-    if isinstance(node.op, ops.Broadcast | ops.Cast):
-        return _is_known(node.operands[0])
-    return isinstance(node.op, ops.Constant | ops.Sizes | ops.Iota)
 
 
 def _without(absent: set[str], node: NodeProto) -> NodeProto:

@@ -1,10 +1,11 @@
 """The primitive ops. Operands never broadcast implicitly, and axes are never negative."""
 
 from tilewright.ir.ops.contractions import ArgSort, MatMul, Reduce, Scan
+from tilewright.ir.ops.control import If, Loop
 from tilewright.ir.ops.leaves import Constant, Input, Iota, Sizes
 from tilewright.ir.ops.movement import Concat, Gather, Pad, Scatter
 from tilewright.ir.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
-from tilewright.ir.ops.structure import BindSize, Kernel, MultiResult, Result
+from tilewright.ir.ops.structure import BindSize, Kernel, MultiResult, Result, Seed
 from tilewright.ir.ops.views import Broadcast, Reshape, Slice, Transpose, View, Windows
 
 __all__ = [
@@ -17,9 +18,11 @@ __all__ = [
     "Constant",
     "Elementwise",
     "Gather",
+    "If",
     "Input",
     "Iota",
     "Kernel",
+    "Loop",
     "MatMul",
     "MultiResult",
     "Pad",
@@ -29,6 +32,7 @@ __all__ = [
     "Result",
     "Scan",
     "Scatter",
+    "Seed",
     "Sizes",
     "Slice",
     "Transpose",

@@ -1,8 +1,8 @@
-"""Ops that structure a run: sizes read from data, regions, and several results."""
+"""Ops that structure a run: sizes read from data, seeds, kernels and several results."""
 
 from dataclasses import dataclass
 
-from tilewright.ir.dtypes import BOOL, I64
+from tilewright.ir.dtypes import BOOL, I64, U64
 from tilewright.ir.graph import Graph, Op, TensorType, expect
 from tilewright.ir.sizes import Symbol
 
@@ -47,6 +47,20 @@ class Result(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
+
+
+@dataclass(frozen=True)
+class Seed(MultiResult):
+    """64 new random bits each time that it runs. `stream` keeps two of them from being merged."""
+
+    stream: int
+
+    @property
+    def results(self) -> tuple[TensorType, ...]:
+        return (TensorType(U64, ()),)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return NOTHING
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the operator registry: `python docs/generate_operators.py`."""
+"""Writes docs/operators.md from the operator registry: `python scripts/generate_operators.py`."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -7,13 +7,14 @@ import onnx
 
 from tilewright.frontends.onnx.coverage import OLDEST_OPSET, expandable_schema
 from tilewright.frontends.onnx.registry import OPERATORS
+from tilewright.specialization import MOST_VARIANTS
 
-PAGE = Path(__file__).with_name("operators.md")
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 TEMPLATE = """\
 # ONNX operators
 
-<!-- Written by docs/generate_operators.py. Edit that, and run it. -->
+<!-- Written by scripts/generate_operators.py. Edit that, and run it. -->
 
 Tilewright reads opsets {oldest} to {newest}. A model with an operator that is not supported gets
 one error, which lists every such operator with the name of a node.
@@ -34,8 +35,15 @@ A model's own functions are inlined.
 
 - Tensors of strings, complex numbers, 6-bit floats and `float8e8m0` are refused, as are sequences,
   optionals and `Dropout` in training mode.
-- Axes and ranks must be known when the model is compiled. If an input decides one, its value is
-  needed first. Sizes may depend on data.
+- Sizes may depend on data, but axes and ranks are fixed in generated code. If an input decides
+  one, the model is compiled when it is called, once for each value of that input, and keeps the
+  {variants} variants used last. Such a model cannot be saved, pickled or exported.
+- The branches of an `If` must give results of the same rank, unless the condition is known from
+  pinned shapes or from an input's value. A value that a `Loop` carries keeps its rank.
+- The condition that the body of a `Loop` yields counts even if the node has none, as in ONNX
+  Runtime. `Scan` of opset 8 takes no sequence lengths.
+- Random operators draw new numbers in each run. With a `seed` they draw the same ones in every
+  run, which are not ONNX Runtime's.
 - `Squeeze` without axes removes only the sizes that are known to be 1. A call in which a dynamic
   size is 1 too is an error.
 - In `Reshape`, a size that comes from `Shape` and turns out to be 0 means 0, whatever `allowzero`
@@ -46,6 +54,17 @@ A model's own functions are inlined.
 - `DFT`, `STFT` and `Unique` along an axis take time that is quadratic in the length.
 - External data must lie in the model's folder or below, and the model must be given by its path.
   Links are followed.
+
+## ONNX's backend interface
+
+`tilewright.onnx_backend` has `prepare`, `run_model`, `run_node`, `is_compatible` and
+`supports_device`, and takes the options of `tilewright.compile`.
+
+```python
+from tilewright import onnx_backend
+
+outputs = onnx_backend.prepare(model, threads=2).run([x])
+```
 """
 
 
@@ -63,7 +82,11 @@ def render() -> str:
     rows = (f"| {family} | {', '.join(sorted(names))} |" for family, names in families.items())
     missing = ", ".join(sorted(others - expanded))
     return TEMPLATE.format(
-        oldest=OLDEST_OPSET, newest=newest, rows="\n".join(rows), missing=missing
+        oldest=OLDEST_OPSET,
+        newest=newest,
+        rows="\n".join(rows),
+        missing=missing,
+        variants=MOST_VARIANTS,
     )
 
 

@@ -1,0 +1,119 @@
+"""Operators that hold subgraphs."""
+
+from collections.abc import Sequence
+
+from tilewright.errors import UnsupportedError
+from tilewright.frontends.onnx.node import OnnxNode
+from tilewright.frontends.onnx.operators.shapes import size_from
+from tilewright.frontends.onnx.registry import operator
+from tilewright.frontends.onnx.scope import Scope
+from tilewright.ir.builder import Builder, normal_axis
+from tilewright.ir.dtypes import BOOL, I64, extremes
+from tilewright.ir.folding import scalar_of
+from tilewright.ir.graph import Node, expect
+from tilewright.ir.regions import RankError, Region, Trip, branch, loop
+from tilewright.ir.sizes import Symbol
+
+
+def _run(node: OnnxNode, name: str, scope: Scope, inputs: Sequence[Node] = ()) -> list[Node]:
+    """Builds the subgraph in attribute `name`."""
+    graph = node.graph(name)
+    weights = {x.name for x in graph.initializer}
+    names = [x.name for x in graph.input][: len(inputs)]
+    others = {x.name for x in graph.input[len(inputs) :]} - weights
+    fits = len(names) == len(inputs) and not others
+    expect(fits, f"its {name} takes {len(graph.input)} inputs, and is given {len(inputs)}")
+    return scope.run(graph, dict(zip(names, inputs, strict=True)))
+
+
+def _condition(b: Builder, x: Node) -> Node:
+    expect(x.dtype == BOOL, f"a condition is {x.type}, not boolean")
+    return b.reshape(x, ())
+
+
+@operator("If")
+def if_(b: Builder, node: OnnxNode) -> list[Node]:
+    condition, scope = _condition(b, node[0]), node.scope
+    if (known := scalar_of(condition)) is not None:
+        return _run(node, "then_branch" if known else "else_branch", scope.nested(b))
+    try:
+        return branch(
+            b,
+            condition,
+            lambda region: _run(node, "then_branch", scope.nested(region)),
+            lambda region: _run(node, "else_branch", scope.nested(region)),
+        )
+    except RankError as error:
+        if scope.inputs_behind(condition):
+            raise node.values_needed(0) from error
+        raise RankError(f"{error}: pin the shapes that decide the condition") from None
+
+
+@operator("Loop")
+def loop_(b: Builder, node: OnnxNode) -> list[Node]:
+    """The body's condition counts even where the node has none, as in ONNX Runtime."""
+    limit = b.reshape(node[0], ()) if node.optional(0) else b.constant(extremes(I64)[1], I64)
+    if node.optional(1) and not scalar_of(node[1]):
+        limit = b.select(_condition(b, node[1]), limit, 0)
+    initial = [node[position] for position in range(2, len(node.inputs))]
+
+    def body(b: Region, counter: Symbol, carried: list[Node]) -> Trip:
+        inputs = [b.sizes(counter), b.constant(True), *carried]
+        outputs = _run(node, "body", node.scope.nested(b), inputs)
+        expect(len(outputs) > len(carried), f"its body has only {len(outputs)} outputs")
+        go_on, *others = outputs
+        return Trip(others[: len(carried)], others[len(carried) :], _condition(b, go_on))
+
+    return loop(b, size_from(b, limit), initial, body)
+
+
+@operator("Scan")
+def scan(b: Builder, node: OnnxNode) -> list[Node]:
+    if node.opset >= 9:
+        return _scan(b, node, node.scope, node.operands, "scan_input_directions")
+    if node.optional(0):
+        raise UnsupportedError("the sequence lengths of opset 8 are not supported")
+    batched = [node[position] for position in range(1, len(node.inputs))]
+
+    def one_of_batch(b: Region, row: Symbol, _: list[Node]) -> Trip:
+        operands = [b.index(b.capture(x), 0, row) for x in batched]
+        return Trip([], _scan(b, node, node.scope.nested(b), operands, "directions"))
+
+    for x in batched:
+        b.require_equal(x.shape[0], batched[0].shape[0], "the batch sizes <0> and <1> differ")
+    return loop(b, batched[0].shape[0], [], one_of_batch)
+
+
+def _scan(
+    b: Builder, node: OnnxNode, scope: Scope, operands: list[Node], directions: str
+) -> list[Node]:
+    count = node.integer("num_scan_inputs")
+    expect(0 < count <= len(operands), f"it cannot scan {count} of {len(operands)} inputs")
+    initial, scanned = operands[:-count], operands[-count:]
+    given = zip(scanned, node.integers("scan_input_axes", [0] * count), strict=True)
+    axes = [normal_axis(axis, x.rank) for x, axis in given]
+    sequences = list(zip(scanned, axes, node.integers(directions, [0] * count), strict=True))
+    length = scanned[0].shape[axes[0]]
+    for x, axis, _ in sequences:
+        b.require_equal(x.shape[axis], length, "the sequences have lengths <0> and <1>")
+
+    def body(b: Region, step: Symbol, carried: list[Node]) -> Trip:
+        elements = [
+            b.index(b.capture(x), axis, length - 1 - step if backwards else step)
+            for x, axis, backwards in sequences
+        ]
+        outputs = _run(node, "body", scope.nested(b), [*carried, *elements])
+        expect(len(outputs) >= len(carried), f"its body has only {len(outputs)} outputs")
+        return Trip(outputs[: len(carried)], outputs[len(carried) :])
+
+    results = loop(b, length, initial, body)
+    final, stacks = results[: len(initial)], results[len(initial) :]
+    placed = zip(
+        stacks,
+        node.integers("scan_output_axes", [0] * len(stacks)),
+        node.integers("scan_output_directions", [0] * len(stacks)),
+        strict=True,
+    )
+    return final + [
+        b.move_axis(b.flip(x, 0) if backwards else x, 0, axis) for x, axis, backwards in placed
+    ]

@@ -1,0 +1,142 @@
+"""Builds branches and loops from Python functions, and works out which of their sizes vary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from tilewright.errors import Error, UnsupportedError
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder, run_time_symbol
+from tilewright.ir.dtypes import I64
+from tilewright.ir.folding import scalar_of
+from tilewright.ir.graph import Node, TensorType, expect
+from tilewright.ir.sizes import Size, Symbol, symbols_in
+
+
+class RankError(UnsupportedError):
+    """The rank of a result would depend on the way that a run takes."""
+
+
+class Region(Builder):
+    """Builds a branch, or the body of a loop. Values from outside enter through `capture`."""
+
+    def __init__(self, outer: Builder, counter: Symbol | None = None) -> None:
+        super().__init__(sources=outer.sources)
+        self.counter = counter
+        """In a loop, the number of the trip."""
+        self.captured: dict[Node, Node] = {}
+        """Each value of the outer graph that is used, and the input that stands for it."""
+
+    def capture(self, outer: Node) -> Node:
+        """Constants and sizes are copied, so that they still fold and weights are still packed."""
+        if _is_known(outer):
+            return self.graph.add(outer.op, [*map(self.capture, outer.operands)], outer.sources)
+        if outer not in self.captured:
+            self.captured[outer] = self.input(outer.dtype, outer.shape)
+        return self.captured[outer]
+
+
+def _is_known(node: Node) -> bool:
+    if isinstance(node.op, ops.View | ops.Cast):
+        return _is_known(node.operands[0])
+    return isinstance(node.op, ops.Constant | ops.Sizes | ops.Iota)
+
+
+def _with_new_sizes(type: TensorType, varies: Sequence[bool], new: list[Symbol]) -> TensorType:
+    """`type` with a new symbol for each size that varies. These are added to `new`."""
+    symbols = {axis: run_time_symbol() for axis in range(type.rank) if varies[axis]}
+    new += symbols.values()
+    return replace(type, shape=tuple(symbols.get(i, size) for i, size in enumerate(type.shape)))
+
+
+def _differences(first: TensorType, second: TensorType, subject: str) -> list[bool]:
+    problem = f"{subject} may be {first} or {second}"
+    expect(first.dtype == second.dtype, problem)
+    if first.rank != second.rank:
+        raise RankError(f"{problem}, but its rank must be fixed")
+    return [a != b for a, b in zip(first.shape, second.shape, strict=True)]
+
+
+Case: TypeAlias = Callable[[Region], Sequence[Node]]
+
+
+def branch(b: Builder, condition: Node, then: Case, otherwise: Case) -> list[Node]:
+    """The results of whichever case a boolean scalar picks.
+
+    A case that cannot be built for these sizes is an error only in a run that picks it.
+    """
+    built: dict[bool, Region] = {}
+    failures: list[Error] = []
+    known = scalar_of(condition)
+    for truth in (True, False) if known is None else (bool(known),):
+        region = Region(b)
+        try:
+            region.finish(*(then if truth else otherwise)(region))
+            built[truth] = region
+        except UnsupportedError:
+            raise
+        except Error as error:
+            failures.append(error)
+    if not built:
+        raise failures[0]
+    if len(built) == 2:
+        return _either(b, condition, built[True], built[False])
+    ((truth, region),) = built.items()
+    for failure in failures:
+        (picked,) = b.read_sizes(b.cast(condition, I64), signed=False)
+        b.require_equal(picked, int(truth), str(failure))
+    return b.inline(region.graph, list(region.captured))
+
+
+def _either(b: Builder, condition: Node, then: Region, otherwise: Region) -> list[Node]:
+    first, second = then.graph.outputs, otherwise.graph.outputs
+    expect(len(first) == len(second), f"its branches have {len(first)} and {len(second)} results")
+    varying: list[Symbol] = []
+    types = tuple(
+        _with_new_sizes(x.type, _differences(x.type, y.type, f"result {i}"), varying)
+        for i, (x, y) in enumerate(zip(first, second, strict=True))
+    )
+    op = ops.If(types, tuple(varying), then.graph, otherwise.graph)
+    return b.results(op, condition, *then.captured, *otherwise.captured)
+
+
+@dataclass(frozen=True)
+class Trip:
+    """What the body of a loop yields."""
+
+    carried: Sequence[Node]
+    items: Sequence[Node] = ()
+    go_on: Node | None = None
+    """A boolean scalar that may end the loop early."""
+
+
+Body: TypeAlias = Callable[[Region, Symbol, list[Node]], Trip]
+"""Takes the number of the trip, and the carried values."""
+
+
+def loop(b: Builder, trips: Size, initial: Sequence[Node], body: Body) -> list[Node]:
+    """The last carried values, and then each item stacked over the trips.
+
+    `trips` is not negative. The body is built again whenever it turns out to change a carried size.
+    """
+    counter, types = run_time_symbol(), [x.type for x in initial]
+    varying: list[Symbol] = []
+    while True:
+        region, settled = Region(b, counter), len(varying)
+        trip = body(region, counter, [region.input(x.dtype, x.shape) for x in types])
+        for i, (type, x) in enumerate(zip(types, trip.carried, strict=True)):
+            changes = zip(_differences(type, x.type, f"carried value {i}"), type.shape, strict=True)
+            is_new = [changed and size not in varying for changed, size in changes]
+            types[i] = _with_new_sizes(type, is_new, varying)
+        if len(varying) == settled:
+            break
+    inner = {counter, *varying, *region.graph.binders}
+    for item in trip.items:
+        varies = [not inner.isdisjoint(symbols_in([size])) for size in item.shape]
+        types.append(_with_new_sizes(item.type, varies, varying))
+    go_on = [trip.go_on] if trip.go_on and not scalar_of(trip.go_on) else []
+    graph = region.finish(*trip.carried, *trip.items, *go_on)
+    op = ops.Loop(tuple(types), tuple(varying), graph, trips, counter, len(initial), bool(go_on))
+    return b.results(op, *initial, *region.captured)

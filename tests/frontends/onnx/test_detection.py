@@ -1,0 +1,33 @@
+"""NonMaxSuppression, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from tests.frontends.onnx.support import assert_compiles_right, floats, parse
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_suppression_of_random_boxes(centred):
+    model = parse(f"""
+        (float[b, n, 4] boxes, float[b, c, n] scores, int64 most, float near, float least)
+        => (int64[?, 3] y) {{
+            y = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, near, least)
+        }}""")
+    rng = np.random.default_rng(0)
+
+    def feed(images, classes, count, most, near, least):
+        boxes = rng.random((images, count, 4), np.float32)
+        boxes[:, ::7] = 0
+        # Few distinct scores, so that some tie.
+        scores = floats(rng.integers(-5, 20, (images, classes, count)) / 20)
+        limits = {"most": np.array(most), "near": floats(near), "least": floats(least)}
+        return {"boxes": boxes, "scores": scores, **limits}
+
+    cases = [
+        (2, 3, 70, 5, 0.3, 0.2),
+        (1, 2, 100, 2**63 - 1, 0.1, -1),
+        (2, 1, 9, 9, 0.5, 2),
+        (1, 2, 9, 0, 0.5, 0),
+        (1, 2, 0, 4, 0.5, 0),
+    ]
+    assert_compiles_right(model, *(feed(*case) for case in cases))
