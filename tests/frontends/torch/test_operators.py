@@ -30,7 +30,8 @@ def activations(x):
 def special_values(x):
     y, z = SPECIAL, SPECIAL[:, None]
     tests = y.isnan(), y.isinf(), y.isfinite(), y == z, y != z, y >= z
-    return *tests, y**0.5, y.sign(), y.nan_to_num(), y.atan2(z), y // z, y % z, y.maximum(z)
+    pairs = y.fmax(z), y.fmin(z), y.copysign(z)
+    return *tests, *pairs, y**0.5, y.sign(), y.nan_to_num(), y.atan2(z), y // z, y % z, y.maximum(z)
 
 
 def promotion(x):
@@ -133,7 +134,14 @@ def products(x):
         torch.einsum("abij,acij->abc", x, x),
         torch.baddbmm(m[:, 0], x[0], x[1].mT),
     )
-    return *batched, m @ v, v @ v, F.linear(x, m, m[:, 0]), torch.addmm(v, m.T, m, beta=2, alpha=3)
+    return (
+        *batched,
+        m @ v,
+        v @ v,
+        m[:, 0].addmv(m, v),
+        F.linear(x, m, m[:, 0]),
+        torch.addmm(v, m.T, m, beta=2, alpha=3),
+    )
 
 
 def norms(x):

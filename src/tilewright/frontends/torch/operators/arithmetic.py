@@ -123,23 +123,36 @@ def _elu(b: Builder, x: Node, alpha: Node, scale: Node, input_scale: Node) -> No
     return b.mul(if_negative(b, x, negative), scale)
 
 
-def _atan2(b: Builder, y: Node, x: Node) -> Node:
-    def is_signed(value: Node) -> Node:
-        return b.apply(fn.LT, b.minimum(value, b.div(1, value)), 0)
+def _is_signed(b: Builder, x: Node) -> Node:
+    """True for -0.0 too, whose reciprocal is negative."""
+    return b.apply(fn.LT, b.minimum(x, b.div(1, x)), 0)
 
+
+def _copy_sign(b: Builder, x: Node, sign: Node) -> Node:
+    magnitude = b.apply(fn.ABS, x)
+    return b.select(_is_signed(b, sign), b.apply(fn.NEG, magnitude), magnitude)
+
+
+def _unless_nan(b: Builder, x: Node, otherwise: Node) -> Node:
+    return b.select(b.apply(fn.EQ, x, x), x, otherwise)
+
+
+def _atan2(b: Builder, y: Node, x: Node) -> Node:
     rise, run = b.apply(fn.ABS, y), b.apply(fn.ABS, x)
     slope = b.select(
         b.apply(fn.EQ, rise, run), b.cast(b.cast(rise, BOOL), y.dtype), b.div(rise, run)
     )
     angle = b.apply(fn.ATAN, slope)
-    angle = b.select(is_signed(x), b.sub(math.pi, angle), angle)
-    return b.select(is_signed(y), b.apply(fn.NEG, angle), angle)
+    return _copy_sign(b, b.select(_is_signed(b, x), b.sub(math.pi, angle), angle), y)
 
 
 _FORMULAS: dict[str, Callable[..., Node]] = {
     "atan2": _atan2,
+    "copysign": _copy_sign,
     "elu": _elu,
     "exp2": lambda b, x: b.apply(fn.POW, 2, x),
+    "fmax": lambda b, x, y: b.maximum(_unless_nan(b, x, y), _unless_nan(b, y, x)),
+    "fmin": lambda b, x, y: b.minimum(_unless_nan(b, x, y), _unless_nan(b, y, x)),
     "hardtanh": Builder.clamp,
     "leaky_relu": lambda b, x, slope: if_negative(b, x, b.mul(x, slope)),
     "log10": lambda b, x: b.div(b.apply(fn.LOG, x), math.log(10)),

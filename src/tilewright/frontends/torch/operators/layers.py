@@ -21,7 +21,7 @@ def matmul(b: Builder, call: Call, x: Node, y: Node) -> Node:
     return b.matmul(x, y, call.dtype)
 
 
-@lowers("addmm.default")
+@lowers("addmm.default", "addmv.default")
 def add_matmul(
     b: Builder, call: Call, bias: Node, x: Node, y: Node, beta: Operand, alpha: Operand
 ) -> Node:

@@ -37,8 +37,16 @@ def convolution(b: Builder, call: Call, x: Node, w: Node, bias: Node | None, *re
         x = pad_or_crop(b, _with_holes(b, x, strides), [0, *reach, 0], [0, *ends, 0])
         strides, before, after = (1,) * rank, (0,) * rank, (0,) * rank
     op = composites.Conv(strides, dilations, before, after, groups, call.working_type)
-    result = b.emit(op, x, b.transpose(w, (*range(2, w.rank), 1, 0)))
+    result = b.emit(op, x, _filters(b, w))
     return b.move_axis(affine(b, result, None, bias), -1, 1)
+
+
+def _filters(b: Builder, w: Node) -> Node:
+    """Weights in the IR's layout. Those of one tap are a matrix, whose swap a product absorbs."""
+    window = range(2, w.rank)
+    if product(w.shape[2:]) != 1:
+        return b.transpose(w, (*window, 1, 0))
+    return b.unsqueeze(b.transpose(b.squeeze(w, window), (1, 0)), range(len(window)))
 
 
 def _mirrored(b: Builder, w: Node, groups: int) -> Node:
