@@ -133,7 +133,8 @@ class Speller:
             self.lines.append(
                 f"""%scale = linalg.generic {{
                 indexing_maps = [{identity}, {identity}],
-                iterator_types = ["parallel", "parallel"]}} ins(%sum : {rows}) outs(%row : {rows}) {{
+                iterator_types = ["parallel", "parallel"]}}
+                ins(%sum : {rows}) outs(%row : {rows}) {{
                 ^bb0(%a: T, %b: T):  %r = arith.divf %top, %a : T  linalg.yield %r : T
                 }} -> {rows}""".replace("T", self.element)
             )

@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from tilewright.frontends.mlir.lowering.scalars import predicate_of
 from tilewright.frontends.mlir.syntax import Operation
+from tilewright.ir import functions as fn
 from tilewright.ir.dtypes import I64
 from tilewright.ir.sizes import (
     Size,
@@ -62,12 +63,9 @@ def varies(value: Symbolic) -> bool:
     return any(symbol.limit is not None for symbol in symbols_in(sizes))
 
 
-def _by_positive(function: Callable[[Size, Size], Size]) -> Callable[..., Size | None]:
+def _by_positive(function: Callable[..., Size | None] | None) -> Callable[..., Size | None]:
+    assert function
     return lambda a, b: function(a, b) if b != 0 and known_le(0, b) and not varies(b) else None
-
-
-def _truncating(a: Size, b: Size) -> Size:
-    return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
 _BINARY: dict[str, Callable[[Size, Size], Size | None]] = {
@@ -76,8 +74,8 @@ _BINARY: dict[str, Callable[[Size, Size], Size | None]] = {
     "arith.muli": operator.mul,
     "arith.maxsi": maximum,
     "arith.minsi": minimum,
-    "arith.divsi": _by_positive(_truncating),
-    "arith.remsi": _by_positive(lambda a, b: maximum(a, 0) % b - maximum(-a, 0) % b),
+    "arith.divsi": _by_positive(fn.DIV.on_sizes),
+    "arith.remsi": _by_positive(fn.REM.on_sizes),
     "arith.floordivsi": _by_positive(operator.floordiv),
     "arith.ceildivsi": _by_positive(ceil_div),
 }
