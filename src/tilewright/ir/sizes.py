@@ -13,8 +13,6 @@ from functools import cached_property, lru_cache
 from typing import Any, Self, TypeAlias, cast
 from weakref import WeakValueDictionary
 
-Size: TypeAlias = "int | Expr"
-Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 Bounds: TypeAlias = tuple[float, float]
@@ -94,6 +92,10 @@ class Expr:
 
     def __rmod__(self, other: Size) -> Size:
         return _divide(other, self)[1]
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
 
 
 def _order(expr: Expr) -> str:
