@@ -16,6 +16,7 @@ from tilewright.ir.composites import Attention, Composite, Guard, Softmax
 from tilewright.ir.dtypes import F16, F32, F64, I8, I32, MINIFLOATS
 from tilewright.ir.functions import Combiner
 from tilewright.ir.interpreter import interpret
+from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.ir.sizes import Symbol
 from tilewright.passes.unify import unify_sizes
 
@@ -266,6 +267,38 @@ def test_probabilities_that_are_returned_stay_a_softmax():
     _, counts, remarks = checked(b, b.matmul(weights, v), weights)
     assert counts == {"softmax": 1}
     assert "another user" in missed(remarks)[0]
+
+
+@pytest.mark.parametrize(("of_scores", "expected"), [(True, "attention"), (False, "softmax")])
+def test_only_the_scores_may_also_give_a_number_for_each_row(of_scores, expected):
+    b = Builder()
+    q, k, v = operands(b)
+    scores = scores_of(b, q, k)
+    weights = b.emit(Softmax((scores.rank - 1,)), scores)
+    statistic = b.apply(fn.LOG, b.sum(b.apply(fn.EXP, scores if of_scores else weights), [-1]))
+    assert checked(b, b.matmul(weights, v), statistic)[1] == {expected: 1}
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(-math.inf, 0), (math.nan, math.nan), (-9, 5)])
+def test_the_guard_of_a_row_with_one_key(fill, expected):
+    def build(b, q, k, v, mask):
+        scores = b.add(scores_of(b, q, k), mask)
+        hidden = b.apply(fn.EQ, b.reduce(Combiner.MAXIMUM, scores, [-1], keep=True), -math.inf)
+        return b.matmul(b.select(hidden, 0, b.emit(Softmax((1,)), scores)), v)
+
+    result = run(build, [[1, 2], [3, 4]], [[1, 2]], [[5, 5]], [fill], counts={"attention": 1})
+    np.testing.assert_array_equal(result, np.full((2, 2), expected))
+
+
+def test_quantised_probabilities_are_a_near_miss():
+    b = Builder()
+    q, k, v = operands(b)
+    weights = softmax(b, scores_of(b, q, k))
+    parameters = [b.full([1] * weights.rank, *given) for given in ((1 / 64, F32), (0, I8))]
+    weights = b.emit(Dequantize(), b.emit(Quantize(), weights, *parameters), *parameters)
+    _, counts, remarks = checked(b, b.matmul(weights, v))
+    assert "attention" not in counts
+    assert "quantised" in missed(remarks)[0]
 
 
 @pytest.mark.parametrize("dtype", [F16, MINIFLOATS[0]])

@@ -10,12 +10,15 @@ from tilewright.ir.composites import Attention, Softmax
 from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import coordinate, regroup
-from tilewright.ir.sizes import product, symbols_in
-from tilewright.passes.raising.frames import REACH, Element, Frame, arranged
+from tilewright.ir.quantization import Dequantize
+from tilewright.ir.sizes import Size, product, symbols_in
+from tilewright.passes.raising.frames import LAYOUTS, REACH, Element, Frame, arranged
 from tilewright.passes.raising.guards import guarded_softmax
 from tilewright.passes.raising.scores import Score
 from tilewright.passes.raising.search import NearMissError, raises
-from tilewright.rewrite.patterns import op
+from tilewright.rewrite.patterns import behind, op
+
+_DEQUANTIZED = behind((ops.Cast, *LAYOUTS), op(Dequantize))
 
 
 def _swapped(b: Builder, x: Node) -> Node:
@@ -34,12 +37,17 @@ def _along_keys(frame: Frame, weights: Element) -> bool:
     return tuple(at[axis] for axis in node.op.axes) == regroup((key,), (keys,), sizes)
 
 
-def _dependents(graph: Graph, first: Node, last: Node) -> set[Node] | None:
-    """`first` and the nodes that lead from it to `last`, unless something else needs them."""
+def _dependents(
+    graph: Graph, first: Node, last: Node, rows: "Size | None" = None
+) -> set[Node] | None:
+    """`first` and the nodes that lead from it to `last`, unless something else needs them.
+
+    With `rows`, an output may take one number from each row, as a log-sum-exp does.
+    """
     found, pending = {first}, [first]
     while pending:
         node = pending.pop()
-        if node in graph.outputs or len(found) > REACH:
+        if (node in graph.outputs and node.type.count != rows) or len(found) > REACH:
             return None
         users = [x for x in node.users if x is not last and x not in found and x not in graph.fresh]
         found.update(users)
@@ -84,8 +92,10 @@ def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Nod
     if guarded is None or guarded[0] != softmax:
         raise NearMissError("not an attention: the probabilities change before they weigh V")
     problem = "the scores or the probabilities have another user"
+    # A statistic of the scores keeps a product of its own. The probabilities are never made twice.
+    rows = product(weights.shape[:-1]) if _dependents(b.graph, anchor, root) else None
     for first in products:
-        dependent = _dependents(b.graph, first.node, root)
+        dependent = _dependents(b.graph, first.node, root, rows)
         if dependent is None or dependent.issuperset(root.operands):
             continue
         score = Score(b, scores, first)
@@ -102,5 +112,8 @@ def attention(b: Builder, root: Node, anchor: Node) -> Node | None:
     left, right = root.operands
     if new := _attend(b, root, anchor, left, right):
         return new
-    new = _attend(b, root, anchor, _swapped(b, right), _swapped(b, left))
-    return new and _swapped(b, new)
+    if new := _attend(b, root, anchor, _swapped(b, right), _swapped(b, left)):
+        return _swapped(b, new)
+    if any(map(_DEQUANTIZED.fits, root.operands)):
+        raise NearMissError("not an attention: the probabilities are quantised before they weigh V")
+    return None

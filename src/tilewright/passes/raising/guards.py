@@ -63,6 +63,8 @@ def _tests_masked_row(
     """Whether `test == holds` just in the rows whose scores are all -inf."""
     scores = _unwidened(frame, frame.element(weights.node.operands[0], weights.at))
     if holds and (largest := _compared_with_minus_infinity(frame, test)):
+        if frame.root.shape[keys] == 1 and largest == scores:  # The maximum was simplified away.
+            return True
         row = frame.reduction(largest, Combiner.MAXIMUM)
         return row is not None and row.axes == (keys,) and _unwidened(frame, row.operand) == scores
     row = frame.reduction(test, Combiner.MINIMUM if holds else Combiner.MAXIMUM)

@@ -17,6 +17,7 @@ from tilewright.ir.composites import Composite
 from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node, Op, merge_sources
+from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.passes.context import Remark
 from tilewright.passes.raising.frames import LAYOUTS, REACH
 from tilewright.rewrite.driver import erased
@@ -56,12 +57,12 @@ def widest(*nodes: Node) -> DType:
 
 
 def _downstream(anchor: Node) -> Iterator[Node]:
-    """The anchor, and the users that it reaches through pointwise ops and views."""
+    """The anchor, and the users that it reaches through pointwise ops, quantisation and views."""
     pending, seen = deque([anchor]), {anchor}
     while pending:
         node = pending.popleft()
         yield node
-        if node is anchor or isinstance(node.op, (ops.Pointwise, *LAYOUTS)):
+        if node is anchor or isinstance(node.op, (ops.Pointwise, Quantize, Dequantize, *LAYOUTS)):
             users = [user for user in islice(node.users, REACH) if user not in seen]
             seen.update(users)
             pending += users
