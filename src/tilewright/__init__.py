@@ -7,14 +7,17 @@ from tilewright.errors import Error, InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from tilewright.compiler import compile
+    from tilewright.integrations.session import InferenceSession, SessionOptions
     from tilewright.reports.explain import explain
     from tilewright.runtime.executable import TensorSpec
     from tilewright.runtime.model import Model, load
 
 __all__ = [
     "Error",
+    "InferenceSession",
     "InputError",
     "Model",
+    "SessionOptions",
     "TensorSpec",
     "UnsupportedError",
     "compile",
@@ -27,7 +30,9 @@ _HOMES = {
     "compile": "compiler",
     "explain": "reports.explain",
     "load": "runtime.model",
+    "InferenceSession": "integrations.session",
     "Model": "runtime.model",
+    "SessionOptions": "integrations.session",
     "TensorSpec": "runtime.executable",
 }
 
