@@ -1,6 +1,6 @@
 """Export MiniLM as linalg on tensors with torch-mlir, beside a sample of what PyTorch computes.
 
-python benchmarks/export_mlir.py [--models DIR] [--shape BATCH LENGTH]
+python -m benchmarks.export_mlir [--models DIR] [--shape BATCH LENGTH]
 
 Writes `minilm-mlir/model.mlir` and `sample.npz`. Needs torch, transformers and torch-mlir.
 """
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fetch_models import DEFAULT_FOLDER
+
+from benchmarks.fetch_models import DEFAULT_FOLDER
 
 REPO = "sentence-transformers/all-MiniLM-L6-v2"
 

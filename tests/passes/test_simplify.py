@@ -172,3 +172,11 @@ def test_random_graphs_keep_their_meaning(seed):
     for _ in range(8):
         pool.append(random_step(rng, b, rng.choice(pool[-1:] * 3 + pool[-2:]), pool))
     simplified(program_of(b, pool[-1], rng.choice(pool)), n=rng.choice([1, 2, 3]))
+
+
+def test_arithmetic_on_sizes_that_wraps_around_is_not_folded():
+    b = Builder()
+    x = b.input(np.dtype(np.float32), [Symbol("n")])
+    n, factor = b.sizes(x.shape[0]), 6364136223846793005
+    program = program_of(b, b.div(b.mul(n, factor), n))
+    assert interpret(program, random_inputs(program, n=4))["y0"] == (4 * factor - 2**64) // 4

@@ -1,7 +1,6 @@
 """Saving, exporting, emulating and long service, on code from the real compiler."""
 
 import pickle
-import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -12,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from benchmarks.fetch_models import fetch
 from tests.runtime.probe import resident_megabytes
 from tests.shipping.tools import output_of, require
 from tests.support import assert_close
@@ -91,7 +91,6 @@ def test_an_arm_model_runs_under_emulation():
 @pytest.mark.slow
 def test_the_c_example_runs_minilm_beside_a_second_model(tmp_path):
     require("cc")
-    fetch = runpy.run_path(ROOT / "benchmarks/fetch_models.py")["fetch"]
     source, tokens = fetch("minilm"), np.array([[101, 7592, 2088, 102]])
     export(compiled(source), tmp_path, "minilm")
     export(compiled(tiny_source()), tmp_path, "tiny")

@@ -21,7 +21,7 @@ from tilewright.ir.ops import (
     Sizes,
     View,
 )
-from tilewright.ir.sizes import Size, bounds, ints, is_static
+from tilewright.ir.sizes import MAX_SIZE, Size, bounds, ints, is_static, terms
 
 SMALL = 1024
 """The most elements that are spelled out for a broadcast, an iota or a tensor of sizes."""
@@ -150,10 +150,16 @@ def _fold_sizes(op: Op, operands: Sequence[Node], result: TensorType) -> Array |
         case Elementwise() if op.function.on_sizes:
             meaning = np.frompyfunc(op.function.on_sizes, len(values), 1)
             folded = np.asarray(meaning(*values), object)
-            return None if any(value is None for value in folded.flat) else folded
+            return folded if all(map(_is_plausible, folded.flat)) else None
         case Reduce() if values[0].size and op.combiner.value.on_sizes:
             folded = values[0]
             for axis in reversed(op.axes):
                 folded = np.frompyfunc(op.combiner.value.on_sizes, 2, 1).reduce(folded, axis)
             return np.asarray(folded, object)
     return None
+
+
+def _is_plausible(size: Size | None) -> bool:
+    """Sizes never wrap around, so a huge multiple of one, as in a hash, is left to the run."""
+    factors = [] if size is None else [n for atoms, n in terms(size).items() if atoms]
+    return size is not None and all(abs(factor) <= MAX_SIZE for factor in factors)

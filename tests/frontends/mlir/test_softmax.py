@@ -188,28 +188,19 @@ TRANSPOSED = {"transposed result": Spelling(permuted="result")}
 ALL = VALID | WRONG | TRANSPOSED
 
 
-def expecting_a_miss(names, missed, reason):
-    miss = pytest.mark.xfail(strict=True, reason=reason)
-    return [pytest.param(name, marks=miss if name == missed else ()) for name in names]
-
-
 def raised_text(spelling, shape):
     program = read_text(Speller(spelling, shape, "f16").text())
     run_passes(program.graph, Context(find_target("x86-64-avx2")), ["unify", "simplify", "raise"])
     return format_mlir(program)
 
 
-@pytest.mark.parametrize(
-    "name", expecting_a_miss(VALID, "maxnumf", "raising does not see past the NaN guard")
-)
+@pytest.mark.parametrize("name", VALID)
 def test_a_valid_spelling_becomes_one_softmax(name):
     text = raised_text(VALID[name], (10, 4096, 4096))
     assert text.count("linalg.") == text.count(f"linalg.softmax dimension({VALID[name].axis})") == 1
 
 
-@pytest.mark.parametrize(
-    "name", expecting_a_miss(WRONG, "swapped subtraction", "it is raised as softmax(max - x)")
-)
+@pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_spelling_is_not_raised(name):
     assert "linalg.softmax" not in raised_text(WRONG[name], (6, 6, 6))
 

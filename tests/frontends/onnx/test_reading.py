@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.fetch_models import fetch
 from tests.frontends.onnx.support import assert_matches_peer, data, floats, parse, run, single
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.frontends.onnx import ValuesNeededError, read
@@ -178,5 +179,4 @@ def test_the_table_of_operators_is_current():
 
 @pytest.mark.slow
 def test_minilm_needs_no_size_from_data():
-    fetch = runpy.run_path(str(ROOT / "benchmarks" / "fetch_models.py"))["fetch"]
     assert shapes_of(fetch("minilm")) == (["[batch_size, sequence_length, 384]"], 0)

@@ -1,11 +1,11 @@
 """Particular graphs: those that optimisers get wrong, and the form of what is raised."""
 
 import math
-import runpy
 
 import numpy as np
 import pytest
 
+from benchmarks.fetch_models import fetch
 from tests.passes.raising.support import missed, raised, raised_and_right
 from tests.support import program_of, random_inputs
 from tilewright.frontends import onnx
@@ -367,7 +367,6 @@ def test_long_chains_are_read_only_so_far():
 
 @pytest.mark.slow
 def test_minilm(pytestconfig):
-    fetch = runpy.run_path(pytestconfig.rootpath / "benchmarks" / "fetch_models.py")["fetch"]
     program = onnx.read(fetch("minilm"), {}, None)
     unify_sizes(program.graph, None)
     counts, remarks = raised(program)

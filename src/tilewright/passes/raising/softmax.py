@@ -22,6 +22,7 @@ from tilewright.rewrite.patterns import applies, apply, capture, op, scalar
 
 _SUM_OF_EXP = sum_of(apply(fn.EXP))
 _IS_FINITE = apply(fn.LT, apply(fn.ABS, capture("peak")), scalar(math.inf))
+_NAN_SKIPPED = apply(fn.SELECT, apply(fn.IS_NAN, capture("x")), scalar(-math.inf), capture("x"))
 _ZERO_IF_INFINITE = apply(fn.SELECT, _IS_FINITE, capture("peak"), scalar(0))
 
 
@@ -55,18 +56,20 @@ def _row_maximum(frame: Frame, shift: Element, name: str) -> Element | None:
 
 def _unshifted(frame: Frame, d: Element, axes: tuple[int, ...], name: str) -> tuple[Element, float]:
     """`x` and `k` for which `d` is `k * (x - max(x))`, or else `d` and 1."""
-    shifts = [term.lone for term in Reader(frame).terms(d) if term.lone and term.coefficient < 0]
+    shifts = [term.lone for term in Reader(frame).terms(d) if term.lone]
     maxima = {shift: found for shift in shifts if (found := _row_maximum(frame, shift, name))}
     for shift, maximum in maxima.items():
         row = frame.reduction(maximum, Combiner.MAXIMUM)
         if row is None or row.axes != axes:
             continue
-        reader = Reader(frame, row.operand)
+        # Skipping NaN changes nothing here, as a NaN spoils its row through the sum.
+        x = frame.operands(row.operand)[2] if _NAN_SKIPPED.fits(row.operand.node) else row.operand
+        reader = Reader(frame, x)
         terms = reader.terms(d)
         k = abs(terms[0].coefficient)
-        if reader.same_terms(terms, [Product.of(row.operand) * k, Product.of(shift) * -k]):
+        if reader.same_terms(terms, [Product.of(x) * k, Product.of(shift) * -k]):
             # A factor above 1 could overflow if it came before the subtraction.
-            return (row.operand, k) if k <= 1 else (d, 1)
+            return (x, k) if k <= 1 else (d, 1)
     if maxima:
         raise NearMissError(f"not a {name}: the maximum is of another tensor, or along other axes")
     return d, 1
