@@ -77,3 +77,18 @@ def test_a_volume_that_wraps_around_does_not_pass_its_check():
     model = model_of(b, b.sum(b.reshape(x, b.read_sizes(b.input(I64, [2]))), [0]))
     with pytest.raises(tw.Error):
         model(np.ones(4, F32), np.int64([2**62 + 1, 4]))
+
+
+def test_a_size_that_is_bound_and_never_used_runs_nothing():
+    b = Builder()
+    x = b.input(F32, [N, N])
+    shared = b.matmul(x, x)
+    b.read_sizes(b.cast(b.sum(shared, [0, 1]), I64))
+    compiled = assert_runs_right(program_of(b, b.add(shared, 1)), [{"n": 3}])
+    assert len(compiled.launched) == 1
+
+
+def test_a_result_that_is_always_empty():
+    b = Builder()
+    x = b.input(F32, [N, 2, 0])
+    assert_runs_right(program_of(b, b.add(x, 1), b.transpose(x, [1, 0, 2])), [{"n": 3}])

@@ -23,6 +23,8 @@ LONG_ROW = 128
 def emit_loops(task: Task) -> Launch:
     b, elements, body = task.b, task.elements, task.body
     shape = body.outputs[0].shape
+    if 0 in shape:
+        return task.finish(0, 0)
     symbolic = coordinates("i", shape)
     long = [axis for axis, size in enumerate(shape) if size != 1]
     reductions = _row_reductions(body, symbolic)

@@ -56,6 +56,8 @@ class Partition:
         self.generated: dict[Node, int] = {}
         """For nodes that need nothing but constants and sizes, how many ops that takes."""
         for node in self.nodes:
+            # The graph keeps the binder of a size, and all that feeds it, even if nothing needs it.
+            node.users = {user: None for user in node.users if user in self.place}
             self._note_if_generated(node)
         structural = filter(is_structural, self.nodes)
         self.wanted = [*graph.outputs, *(x for node in structural for x in node.operands)]
