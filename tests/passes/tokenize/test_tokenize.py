@@ -130,3 +130,11 @@ def test_a_kernel_waits_for_the_sizes_that_it_uses():
     (count,) = b.read_sizes(b.sum(positive, [0, 1]), signed=False)
     filled = b.emit(ops.Iota(count))
     assert "matmul" in kinds(b, b.add(product, count), filled)
+
+
+def test_an_exposed_transpose_runs_before_the_siblings_that_read_it():
+    b = Builder()
+    x = b.input(F32, [N, 4])
+    first, second = (b.matmul(x, b.transpose(b.input(F32, [5, 4]), [1, 0])) for _ in range(2))
+    target = replace(find_target("host"), absorbs_transpose=absorbs_nothing)
+    assert kinds(b, b.sum(first, [1]), second, target=target).count("transpose") == 2

@@ -52,7 +52,7 @@ def group_loops(partition: Partition, context: Context) -> None:
         if not partition.is_unassigned(node) or (partition.is_free(node) and not needed):
             continue
         if isinstance(node.op, ops.Scatter | ops.Scan | ops.ArgSort):
-            partition.new_group("other", [node], partition.place[node])
+            partition.group_of_one("other", node)
             continue
         consumers = sorted((user for user, _ in partition.uses(node)), key=partition.time)
         nest = nests.get(partition.owner.get(consumers[0])) if consumers else None
@@ -60,7 +60,7 @@ def group_loops(partition: Partition, context: Context) -> None:
             leaves = needed or any(partition.owner.get(x) is not nest.group for x in consumers)
             if _joins(partition, nest, node, leaves):
                 continue
-        group = partition.new_group("elementwise", [node], partition.place[node])
+        group = partition.group_of_one("elementwise", node)
         nest = nests[group] = Nest(group, node.shape)
         nest.accesses[node] = {Access(nest.index)}
         nest.row = _row_variables(node, nest.index)

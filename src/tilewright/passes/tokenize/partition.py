@@ -7,6 +7,7 @@ Invariant: each group has a time, later than its producers' and earlier than its
 a node without a group has its place in the graph's order. So groups never form a cycle.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -92,6 +93,17 @@ class Partition:
         for node in members:
             self.add(group, node)
         return group
+
+    def group_of_one(self, kind: str, node: Node) -> Group:
+        """A free node's place may be after that of a group that has moved ahead and reads it."""
+        time: float = self.place[node]
+        if self.is_free(node):
+            before = min((self.time(user) for user, _ in self.uses(node)), default=math.inf)
+            if before <= time:
+                time = (
+                    max(map(self.time, self.producers(node, ())), default=before - 1) + before
+                ) / 2
+        return self.new_group(kind, [node], time)
 
     def add(self, group: Group, node: Node) -> None:
         group.members.append(node)

@@ -1,17 +1,12 @@
 """Asks the target about each transpose that no product has taken as its result."""
 
 from tilewright.ir import ops
-from tilewright.ir.composites import Attention
 from tilewright.ir.convolution import Patches
 from tilewright.ir.graph import Node
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.tokenize.partition import Partition
+from tilewright.passes.transposes.layouts import PRODUCT_OPERANDS
 from tilewright.targets import Position
-
-_OPERANDS = {
-    ops.MatMul: (Position.OPERAND_A, Position.OPERAND_B),
-    Attention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
-}
 
 
 def expose_transposes(partition: Partition, context: Context) -> None:
@@ -20,7 +15,7 @@ def expose_transposes(partition: Partition, context: Context) -> None:
         if isinstance(node.op, ops.Transpose) and partition.is_free(node):
             reason = _refusal(partition, node, node.op.permutation, context)
             if reason:
-                partition.new_group("transpose", [node], partition.place[node])
+                partition.group_of_one("transpose", node)
                 message = f"transpose {list(node.op.permutation)} is exposed: {reason}"
                 context.remarks.append(Remark("tokenize", "missed", node.sources, message))
 
@@ -35,7 +30,7 @@ def _refusal(
     positions = {Position.ELSEWHERE} if node in partition.needed_in_memory else set()
     for user, operand in partition.uses(node):
         # Patches are staged channel by channel, as an elementwise loop would read them.
-        roles = () if isinstance(operand.op, Patches) else _OPERANDS.get(type(user.op), ())
+        roles = () if isinstance(operand.op, Patches) else PRODUCT_OPERANDS.get(type(user.op), ())
         for slot, x in enumerate(user.operands):
             if x is operand:
                 positions.add(roles[slot] if slot < len(roles) else Position.ELSEWHERE)
