@@ -46,14 +46,14 @@ def ramp(count):
 class Lowered:
     """A graph after the pass, with what it gave before. Every named size is 2."""
 
-    def __init__(self, b, y):
+    def __init__(self, b, y, target="host"):
         self.program = program_of(b, y)
         self.feed = {
             name: integers(x.dtype, *(n if isinstance(n, int) else 2 for n in x.shape))
             for name, x in self.program.inputs.items()
         }
         self.expected = interpret(self.program, self.feed)["y0"]
-        context = Context(find_target("host"))
+        context = Context(find_target(target))
         lower_quantization(self.program.graph, context)
         verify(self.program.graph, [n for x in self.program.inputs.values() for n in x.shape])
         self.nodes, self.remarks = self.program.graph.nodes(), context.remarks
@@ -66,7 +66,8 @@ class Lowered:
         return compile_program(self.program, threads=2).run(self.feed)["y0"]
 
 
-@pytest.mark.parametrize(("left", "right", "zero"), list(product([U8, I8], [U8, I8], [0, 5])))
+@pytest.mark.parametrize("left", [U8, I8])
+@pytest.mark.parametrize(("right", "zero"), [(I8, 0), (I8, 5), (U8, 0), (U8, 128)])
 def test_a_layer_multiplies_bytes_and_divides_nothing(left, right, zero):
     b = Builder()
     x = real(b, b.input(left, (Symbol("n"), 9, 40)))
@@ -75,7 +76,8 @@ def test_a_layer_multiplies_bytes_and_divides_nothing(left, right, zero):
     y = b.maximum(b.add(b.matmul(x, b.transpose(w, (1, 0))), bias), -20)
     case = Lowered(b, stored(b, y, zero=40))
     assert [node.dtype for node in case.of(ops.MatMul)] == [I32]
-    assert len(case.of(ops.Reduce)) == bool(zero), "only the weights' zero point needs row sums"
+    needs_row_sums = zero != (128 if right == U8 else 0)
+    assert len(case.of(ops.Reduce)) == needs_row_sums
     assert not any(applies(node, fn.DIV) for node in case.nodes)
     assert_same_but_for_ties(case.actual, case.expected)
 
@@ -90,6 +92,20 @@ def test_a_convolution_is_padded_with_the_zero_point(zero, weight_zero, groups):
     assert {node.dtype for node in case.of(Conv)} == {I32}
     assert_close(case.actual, case.expected)
     assert_close(case.compiled(), case.expected)
+
+
+@pytest.mark.parametrize(("left", "right"), list(product([U8, I8], repeat=2)))
+@pytest.mark.parametrize(
+    ("target", "signs"),
+    [("x86-64-avx512+avx512vnni", [U8, I8]), ("aarch64-neon+dotprod", [I8, I8])],
+)
+def test_bytes_take_the_signs_of_the_dot_product(left, right, target, signs):
+    b = Builder()
+    x = stored(b, b.cast(b.input(I8, (9, 40)), F32), dtype=left)
+    case = Lowered(b, b.matmul(real(b, x), real(b, b.constant(integers(right, 40, 11)))), target)
+    (matmul,) = case.of(ops.MatMul)
+    assert [operand.dtype for operand in matmul.operands] == signs
+    assert_close(case.actual, case.expected)
 
 
 def test_two_activations_multiply_through_their_views():

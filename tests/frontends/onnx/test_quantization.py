@@ -3,9 +3,11 @@
 from itertools import product
 
 import numpy as np
+import onnx
 import pytest
 
 import tilewright as tw
+from benchmarks.fetch_models import fetch
 from tests.frontends.onnx.compiled import (
     assert_compiled_matches_peer,
     assert_same_but_for_ties,
@@ -23,7 +25,7 @@ from tests.frontends.onnx.support import (
     single,
     weights,
 )
-from tilewright.ir.ops import Constant
+from tilewright.ir.ops import Constant, MatMul
 
 U8, I8 = np.uint8, np.int8
 MS = {"domain": "com.microsoft"}
@@ -84,6 +86,11 @@ EXACT = {
     "gemm to float": single(
         "QGemm", *stored(20, 3), *filters(7, 20, count=7), np.arange(7, dtype=np.int32) * 99,
         transA=1, transB=1, alpha=0.5, **MS,
+    ),
+    "embedding": single(
+        "QEmbedLayerNormalization", fed([[4, 0, 6]], np.int32), fed([[1, 0, 1]], np.int32),
+        *(integers(U8, n, 8) for n in (7, 9, 2)), *integers(U8, 2, 8), fed([[1, 1, 0]], np.int32),
+        *scales(5), *integers(U8, 5), outputs=2, **MS,
     ),
     "4 bits": n_bits(80, 9, 4),
     "4 bits with zero points": n_bits(96, 9, 4, integers(U8, 9, 2)),
@@ -173,3 +180,28 @@ def test_packed_weights_stay_packed():
 def test_a_malformed_node_is_named(case, problem):
     with pytest.raises(tw.Error, match=f"the_node.*{problem}"):
         tw.compile(case[0])
+
+
+class Calibration(list):
+    def get_next(self):
+        return self.pop() if self else None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["dynamic", "QDQ"])
+def test_quantised_minilm_is_as_close_to_f32_as_the_peer_is(method, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic, quantize_static
+
+    ids = np.random.default_rng(0).integers(1000, 20000, (2, 40))
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
+    source, path = fetch("minilm"), tmp_path / "int8.onnx"
+    if method == "dynamic":
+        quantize_dynamic(source, path)
+    else:
+        quantize_static(source, path, Calibration([feed]), op_types_to_quantize=["MatMul"])
+    nodes, _ = lowered(path, "decompose")
+    assert sum(isinstance(node.op, MatMul) and node.dtype == np.int32 for node in nodes) >= 36
+
+    (exact,), (peer,) = (run_peer(onnx.load(file), feed) for file in (source, path))
+    (ours,) = run_compiled(path, feed)
+    assert np.linalg.norm(ours - exact) <= 1.1 * np.linalg.norm(peer - exact)

@@ -8,7 +8,7 @@ from tilewright.ir.graph import Graph
 from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose_where
-from tilewright.passes.quantize import products, requantize
+from tilewright.passes.quantize import products, requantize, signs
 from tilewright.passes.simplify import simplify
 from tilewright.rewrite.driver import apply_rules
 
@@ -16,7 +16,8 @@ from tilewright.rewrite.driver import apply_rules
 def lower_quantization(graph: Graph, context: Context) -> None:
     if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
         return
-    apply_rules(graph, [*requantize.exact_rules, *products.rules(context.remarks)])
+    apply_rules(graph, [*requantize.exact_rules, *signs.rules(context.target)])
+    apply_rules(graph, products.rules(context.remarks))
     apply_rules(graph, requantize.scale_rules)
     decompose_where(graph, lambda node: isinstance(node.op, Quantize | Dequantize))
     simplify(graph, context)

@@ -1,11 +1,14 @@
 """The quantised operators that ONNX Runtime's tools write."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.microsoft import (
     add_all,
+    embed_layer_norm,
     microsoft,
     refuse_options,
     standard,
@@ -94,6 +97,15 @@ def qlinear_concat(b: Builder, node: OnnxNode) -> Node:
 @microsoft("QLinearWhere")
 def qlinear_where(b: Builder, node: OnnxNode) -> Node:
     return quantize(b, b.select(node[0], _real(b, node, 1), _real(b, node, 4)), node[7], node[8])
+
+
+@microsoft("QEmbedLayerNormalization")
+def quantized_embed_layer_norm(b: Builder, node: OnnxNode) -> list[Node]:
+    """Three tables, a gain and a shift are inputs 2 to 6. Their scales and zeros come last."""
+    reals = [
+        node.optional(i) and dequantize(b, node[i], node[i + 6], node[i + 11]) for i in range(2, 7)
+    ]
+    return embed_layer_norm(b, replace(node, inputs=[*node.inputs[:2], *reals, node.optional(7)]))
 
 
 def _bits(node: OnnxNode) -> int:
