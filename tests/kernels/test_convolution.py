@@ -12,7 +12,8 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.convolution import Winograd
 from tilewright.ir.dtypes import BF16, F16, F32, F64, FLOATS, I8, I32, U8, working_type
-from tilewright.ir.ops import Kernel
+from tilewright.ir.functions import Combiner
+from tilewright.ir.ops import Kernel, Windows
 from tilewright.ir.sizes import Symbol
 from tilewright.passes.context import Context
 from tilewright.pipeline import lower
@@ -217,3 +218,22 @@ def test_a_constant_of_the_whole_shape_is_not_a_bias():
     y = b.add(b.emit(case.op(), b.input(F32, x.shape), b.constant(w)), b.constant(addend))
     model = compile_program(program_of(b, b.mul(y, b.constant(addend))))
     assert_close(model(x), (direct(case.op(), x, w) + addend) * addend)
+
+
+@pytest.mark.parametrize(
+    ("combiner", "dtype", "channels"),
+    [(Combiner.MAXIMUM, F32, 21), (Combiner.SUM, F32, Symbol("c")), (Combiner.MINIMUM, I8, 21)],
+    ids=str,
+)
+def test_pooling(combiner, dtype, channels):
+    b, pads, fill = Builder(), (0, 1, 2, 0), combiner.identity(dtype)
+    height, width = Symbol("h"), Symbol("w")
+    padded = b.pad(b.input(dtype, (2, height, width, channels)), pads, pads, fill)
+    windows = Windows(1, ((height + 1) // 2, width + 2), (3, 2), (2, 1), (1, 2))
+    model = compile_program(program_of(b, b.reduce(combiner, b.emit(windows, padded), [3, 4])))
+    x = random_array(np.random.default_rng(4), dtype, (2, 7, 19, 21 if channels == 21 else 300))
+    if dtype in FLOATS:
+        x[0, 2, 3, 4] = np.nan
+    padded = np.pad(x, [(n, n) for n in pads], constant_values=fill)
+    view = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ..., ::2]
+    assert_close(model(x), combiner.ufunc.reduce(view, (4, 5)))

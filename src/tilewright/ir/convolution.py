@@ -11,7 +11,7 @@ from tilewright.ir.composites import Composite
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.indexing import Index, unflatten
-from tilewright.ir.ops import Windows
+from tilewright.ir.ops import Reduce, Windows
 from tilewright.ir.sizes import Shape, ceil_div, maximum, product
 
 
@@ -35,6 +35,15 @@ class Patches(Windows):
         pixel = unflatten(row, (source[0], *self.counts))
         *tap, channel = unflatten(column, (*self.window, inputs))
         return super().source_index((*pixel, *tap, group * inputs + channel), source)
+
+
+def is_pool(node: Node) -> bool:
+    """Whether it reduces each window over `[n, *space, channels]`."""
+    if not isinstance(node.op, Reduce) or type(windows := node.operands[0].op) is not Windows:
+        return False
+    rank = len(windows.window)
+    is_image = windows.axis == 1 and node.operands[0].rank == 2 * rank + 2
+    return is_image and node.op.axes == tuple(range(rank + 1, 2 * rank + 1))
 
 
 @dataclass(frozen=True, eq=False)

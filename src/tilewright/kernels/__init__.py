@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Conv
-from tilewright.ir.convolution import Winograd
+from tilewright.ir.convolution import Winograd, is_pool
 from tilewright.ir.ops import Kernel
 from tilewright.kernels.attention import emit_attention
-from tilewright.kernels.depthwise import emit_depthwise
+from tilewright.kernels.depthwise import emit_depthwise, emit_pool
 from tilewright.kernels.loops import emit_loops
 from tilewright.kernels.matmul import emit_matmul
 from tilewright.kernels.pointwise import has_own_code
@@ -30,11 +30,16 @@ def emit_conv(task: Task) -> Launch:
     return emit_matmul(task)
 
 
+def emit_reduce(task: Task) -> Launch:
+    pool = next(filter(is_pool, task.body.nodes()), None)
+    return emit_pool(task, pool) if pool else emit_loops(task)
+
+
 EMITTERS: dict[str, Callable[[Task], Launch]] = {
     "matmul": emit_matmul,
     "attention": emit_attention,
     "conv": emit_conv,
-    "reduce": emit_loops,
+    "reduce": emit_reduce,
     "elementwise": emit_loops,
     "copy": emit_loops,
     "transpose": emit_transpose,

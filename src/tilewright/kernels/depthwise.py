@@ -1,85 +1,128 @@
-"""The depthwise convolution, in which each output channel reads one input channel.
+"""Depthwise convolution and pooling, in which each output channel reads one input channel.
 
 Lanes hold channels. A strip of neighbouring pixels accumulates in registers, so that they share
 the loads of the weights, and of the inputs where their windows overlap.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
+from tilewright.ir import ops
 from tilewright.ir.composites import Conv
-from tilewright.ir.dtypes import working_type
+from tilewright.ir.dtypes import Scalar, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, unflatten
-from tilewright.ir.sizes import Size, bounds, ceil_div, product
-from tilewright.kernels import formats
+from tilewright.ir.sizes import Size, bounds, ceil_div, minimum, product
+from tilewright.kernels import formats, pointwise
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.images import Image
+from tilewright.kernels.images import Image, Reader
 from tilewright.kernels.matrices import Matrix
 from tilewright.kernels.task import Launch, Task
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
 STRIP = 8
-MOST_GROUPS = 256
+MOST_CHANNELS = 256
 MOST_UNROLLED_TAPS = 9
 TASK_CYCLES = 8192
 
+Accumulate = Callable[[Value, Value], Value]
+"""Takes an input into a total."""
+
 
 def emit_depthwise(task: Task, node: Node) -> Launch:
-    b, elements, conv, (x, w) = task.b, task.elements, node.op, node.operands
+    conv, (x, w), dtype = node.op, node.operands, working_type(node.dtype)
     assert isinstance(conv, Conv)
-    dtype, (*lines, width, channels) = working_type(node.dtype), node.shape
-    multiplier, width = channels // conv.groups, b.let(width)
-    image, (epilogue,) = Image.of(task, x, dtype), Epilogue.all_of(task.body, [node])
-    strips = Blocks(node.shape[-2], int(max(min(bounds(width)[1], STRIP), 1)))
-    groups = Blocks(conv.groups, min(conv.groups, MOST_GROUPS))
-    most = (strips.size, groups.size * multiplier)
-    block = task.scratch(dtype, product(most))
 
-    cycles = node.type.count * (product(w.shape[:-2]) + 8) // elements.width
-    grid = (*lines, strips.count, groups.count)
-    chunks = Blocks.even(product(grid), ceil_div(cycles, TASK_CYCLES), 1)
-    first, length = chunks.span(b, task.index)
-    with b.each(first + length, first) as unit:
-        *line, strip, part = map(b.let, unflatten(unit, tuple(map(b.let, grid))))
-        pixels, (first_group, count) = strips.span(b, strip), groups.span(b, part)
+    def at_tap(tap: Index, output: Size) -> Accumulate:
+        weight = formats.cast(task.b, task.elements.value(w, (*tap, 0, output)), dtype)
+        return lambda value, total: task.b.fma(value, weight, total)
 
-        def accumulate(copy: Size, group: Size) -> None:
-            pixel, channel = (*line, pixels[0]), first_group + group
-            totals = _strip(image, node, pixel, strips.size, channel, channel * multiplier + copy)
-            for i, total in enumerate(totals):
-                elements.store(total, block, i * most[1] + group * multiplier + copy, dtype)
-
-        with b.each(multiplier) as copy:
-            elements.across(count, partial(accumulate, copy), conv.groups)
-        result = Matrix(node, lambda i, j: (*line, i, j), node.shape[-2], channels)
-        columns = (first_group * multiplier, count * multiplier)
-        epilogue.emit(task, result, pixels, columns, most, {node: block}, dtype)
-    return task.finish(chunks.count, cycles)
+    multiplier = node.shape[-1] // conv.groups
+    return _Slide(task, node, x, conv.windows(x.shape, w.shape), multiplier, 0, at_tap).emit()
 
 
-def _strip(
-    image: Image, node: Node, first: Index, length: Size, channel: Size, output: Size
-) -> Values:
-    """The results for `length` pixels from `first` on, even if the line ends sooner."""
-    b, elements, conv, (x, w) = image.task.b, image.task.elements, node.op, node.operands
-    assert isinstance(conv, Conv)
-    assert isinstance(length, int)
-    windows, across = conv.windows(x.shape, w.shape), w.shape[-3]
-    unrolled = across if isinstance(across, int) and 0 < across <= MOST_UNROLLED_TAPS else 1
+def emit_pool(task: Task, node: Node) -> Launch:
+    reduce, (windows,) = node.op, node.operands
+    assert isinstance(reduce, ops.Reduce)
+    assert isinstance(windows.op, ops.Windows)
+    start = reduce.combiner.identity(working_type(node.dtype))
+    combine = partial(pointwise.apply, task.b, reduce.combiner.value)
+    return _Slide(task, node, windows.operands[0], windows.op, 1, start, lambda *_: combine).emit()
 
-    def advance(step: Size, carried: Values) -> Values:
-        *outer, start = unflatten(step * unrolled, windows.window)
-        totals, inputs = list(carried), dict[Index, Value]()
-        for tap in ((*outer, start + k) for k in range(unrolled)):
-            weight = formats.cast(b, elements.value(w, (*tap, 0, output)), image.dtype)
-            for i in range(length):
-                index = windows.source_index((*first[:-1], first[-1] + i, *tap, channel), x.shape)
-                if index not in inputs:
-                    inputs[index] = image.element(index)
-                totals[i] = b.fma(inputs[index], weight, totals[i])
-        return totals
 
-    zero = b.constant(0, Type(image.dtype, (elements.lanes.width,) if elements.lanes else ()))
-    return b.fold_each(product(windows.window) // unrolled, [zero] * length, advance)
+@dataclass
+class _Slide:
+    task: Task
+    node: Node
+    source: Node
+    windows: ops.Windows
+    multiplier: Size
+    """How many outputs each input channel has."""
+    start: Scalar
+    at_tap: Callable[[Index, Size], Accumulate]
+    """What to do with the inputs at one tap, for one output channel."""
+
+    def __post_init__(self) -> None:
+        self.image = Image.of(self.task, self.source, working_type(self.node.dtype))
+        self.strip = int(max(min(bounds(self.node.shape[-2])[1], STRIP), 1))
+
+    def emit(self) -> Launch:
+        task, node, multiplier, dtype = self.task, self.node, self.multiplier, self.image.dtype
+        b, elements, (*lines, width, outputs) = task.b, task.elements, node.shape
+        strips, channels = Blocks(width, self.strip), Blocks(self.source.shape[-1], MOST_CHANNELS)
+        most = (self.strip, minimum(channels.total, MOST_CHANNELS) * multiplier)
+        block = task.scratch(dtype, product(most))
+        (epilogue,) = Epilogue.all_of(task.body, [node])
+
+        cycles = node.type.count * (product(self.windows.window) + 8) // elements.width
+        grid = (*lines, strips.count, channels.count)
+        chunks = Blocks.even(product(grid), ceil_div(cycles, TASK_CYCLES), 1)
+        first_unit, units = chunks.span(b, task.index)
+        with b.each(first_unit + units, first_unit) as unit:
+            *line, strip, part = map(b.let, unflatten(unit, tuple(map(b.let, grid))))
+            pixels, (first, count) = strips.span(b, strip), channels.span(b, part)
+
+            def compute(copy: Size, channel: Size) -> None:
+                for i, total in enumerate(self._totals((*line, pixels[0]), first + channel, copy)):
+                    elements.store(total, block, i * most[1] + channel * multiplier + copy, dtype)
+
+            with b.each(multiplier) as copy:
+                elements.across(count, partial(compute, copy), channels.total)
+            result = Matrix(node, lambda i, j: (*line, i, j), width, outputs)
+            columns = (first * multiplier, count * multiplier)
+            epilogue.emit(task, result, pixels, columns, most, {node: block}, dtype)
+        return task.finish(chunks.count, cycles)
+
+    def _totals(self, pixel: Index, channel: Size, copy: Size) -> Values:
+        """The results for a whole strip from `pixel` on, even if the line ends sooner."""
+        b, lanes, window = self.task.b, self.task.elements.lanes, self.windows.window
+        across = window[-1]
+        unrolled = across if isinstance(across, int) and 0 < across <= MOST_UNROLLED_TAPS else 1
+
+        def advance(step: Size, carried: Values) -> Values:
+            *outer, start = unflatten(step * unrolled, window)
+            uses: dict[Index, list[tuple[int, Accumulate]]] = {}
+            taps = [(*outer, start + k) for k in range(unrolled)]
+            steps = [self.at_tap(tap, channel * self.multiplier + copy) for tap in taps]
+            for i in range(self.strip):
+                for tap, accumulate in zip(taps, steps, strict=True):
+                    index = (*pixel[:-1], pixel[-1] + i, *tap, channel)
+                    place = self.windows.source_index(index, self.source.shape)
+                    uses.setdefault(place, []).append((i, accumulate))
+
+            def take(read: Reader) -> Values:
+                totals = list(carried)
+                for place, users in uses.items():  # Input by input, so that few are live.
+                    value = read(place)
+                    for i, accumulate in users:
+                        totals[i] = accumulate(value, totals[i])
+                return totals
+
+            places = list(uses)
+            return self.image.between(places[0], places[-1], take)
+
+        start = b.constant(self.start, Type(self.image.dtype, (lanes.width,) if lanes else ()))
+        return b.fold_each(product(window) // unrolled, [start] * self.strip, advance)

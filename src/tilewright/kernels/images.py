@@ -1,17 +1,20 @@
-"""The input of a convolution, whose padding exists only in the indices."""
+"""The input of a convolution or a pool, whose padding exists only in the indices."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.ir import ops
-from tilewright.ir.dtypes import DType, working_type
+from tilewright.ir.dtypes import U64, DType, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index
 from tilewright.ir.sizes import Shape, Size
 from tilewright.kernels import formats
 from tilewright.kernels.task import Task
+from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
+
+Reader = Callable[[Index], Value]
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,12 @@ class Image:
         return tuple(position - start for position, start in zip(index, self.before, strict=True))
 
     def holds(self, positions: Iterable[tuple[int, Size]]) -> Value:
-        """Whether `data` reaches each position along its axis."""
+        """Whether `data` reaches each position along its axis. Unsigned, negatives are huge."""
         b, shape = self.task.b, self.data.shape
-        tests = [(b.size(at) >= 0) & (b.size(at) < b.size(shape[axis])) for axis, at in positions]
+        tests = [
+            b.bitcast(b.size(at), U64) < b.bitcast(b.size(shape[axis]), U64)
+            for axis, at in dict.fromkeys(positions)
+        ]
         return reduce(Value.__and__, tests) if tests else b.compare("eq", 0, 0)
 
     def read(self, index: Index) -> Value:
@@ -52,8 +58,20 @@ class Image:
         same = self.data.dtype == self.dtype
         return value if same else formats.cast(self.task.b, value, self.dtype)
 
-    def element(self, index: Index) -> Value:
-        """An element of the padded image, or one beyond it. Only the channel may be a vector."""
-        inner = self.unpadded(index)
-        inside = self.holds(enumerate(inner[1:-1], 1))
-        return self.task.b.branch(inside, lambda: [self.read(inner)], lambda: [self.fill])[0]
+    def between(self, first: Index, last: Index, use: Callable[[Reader], Values]) -> Values:
+        """`use(read)`, which reads the padded image, or beyond it, within two corners.
+
+        Only the channel may be a vector. Away from the borders no read is tested.
+        """
+        b = self.task.b
+
+        def reaches(*places: Index) -> Value:
+            return self.holds(p for x in places for p in enumerate(self.unpadded(x)[1:-1], 1))
+
+        def read(index: Index) -> Value:
+            return self.read(self.unpadded(index))
+
+        def read_or_fill(index: Index) -> Value:
+            return b.branch(reaches(index), lambda: [read(index)], lambda: [self.fill])[0]
+
+        return b.branch(reaches(first, last), lambda: use(read), lambda: use(read_or_fill))

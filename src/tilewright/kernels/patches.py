@@ -6,17 +6,20 @@ a whole line of taps. Only the runs that touch the padding pay for it.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tilewright.ir import ops
 from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
-from tilewright.ir.indexing import Index, unflatten
-from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum
+from tilewright.ir.indexing import unflatten
+from tilewright.ir.sizes import Size, bounds, ceil_div, known_le, maximum, minimum
 from tilewright.kernels.images import Image
 from tilewright.kernels.task import Task
 from tilewright.vector.ir import Value
 from tilewright.vector.symbolic import SizeBuilder
+
+MOST_UNROLLED = 4
 
 
 def stage_patches(
@@ -32,7 +35,7 @@ def stage_patches(
     """As `matrices.stage`, for the matrix of one group."""
     b, op, (padded,) = task.b, node.op, node.operands
     assert isinstance(op, Patches)
-    image, last = Image.of(task, padded, dtype), padded.rank - 2
+    image, step = Image.of(task, padded, dtype), op.strides[-1]
     inputs, width = padded.shape[-1] // op.groups, b.let(op.counts[-1])
     joined = op.groups == op.dilations[-1] == 1 and _is_dense(image.data)
     taps = op.window[-1] if joined else 1
@@ -43,42 +46,37 @@ def stage_patches(
     ):
         pixel = tuple(map(b.let, unflatten(line, (padded.shape[0], *op.counts[:-1]))))
         tap = tuple(map(b.let, unflatten(number * taps, op.window)))
-        with b.each(stop, first, width) as x:
-            corner = (*pixel, x, *tap, group * inputs)
-            *outer, start, channel = image.unpadded(ops.Windows.source_index(op, corner, ()))
-            destination = b.at(
-                to, (line * width + x - rows[0]) * stride + number * run - columns[0], dtype
-            )
+        corner = ops.Windows.source_index(op, (*pixel, 0, *tap, group * inputs), padded.shape)
+        *outer, origin, channel = image.unpadded(corner)
+        base = b.at(to, (line * width - rows[0]) * stride + number * run - columns[0], dtype)
 
-            def write(low: Size, high: Size, element: Callable[[Size], Value]) -> tuple[()]:
-                _cover(
-                    task,
-                    low,
-                    high,
-                    lambda j: task.elements.store(element(j), destination, j, dtype),
-                )
-                return ()
+        def write(x: Size, low: Size, high: Size, element: Callable[[Size], Value]) -> None:
+            row = b.at(base, x * stride, dtype)
+            _cover(task, low, high, run, lambda j: task.elements.store(element(j), row, j, dtype))
 
-            def read(j: Size) -> Value:
-                step, offset = unflatten(j, (taps, inputs))
-                index: Index = (*outer, start + step, channel + offset)
-                return image.read(index)
+        def read(x: Size, j: Size) -> Value:
+            further, offset = unflatten(j, (taps, inputs))
+            return image.read((*outer, origin + x * step + further, channel + offset))
 
-            def at_border() -> tuple[()]:
-                write(low, high, lambda _: image.fill)
+        # The pixels whose run is all inside the image.
+        begin: Size = first
+        end: Size = stop
+        if image.data is not padded:
+            in_line, size = image.holds(enumerate(outer[1:], 1)), image.data.shape[-2]
+            begin = b.let(minimum(maximum(ceil_div(-origin, step), first), stop))
+            beyond = maximum(minimum((size - taps - origin) // step + 1, stop), begin)
+            end = b.name(b.select(in_line, b.size(beyond), b.size(begin)))
+            with b.each(stop - (end - begin), first) as i:
+                x = b.name(b.select(b.size(i) < b.size(begin), b.size(i), b.size(i + end - begin)))
+                write(x, low, high, lambda _: image.fill)
                 if taps != 1:
-                    with b.when(image.holds(line_of_taps)):
-                        begin = b.let(maximum(low, -start * inputs))
-                        end = minimum(high, (image.data.shape[last] - start) * inputs)
-                        write(begin, b.let(maximum(end, begin)), read)
-                return ()
-
-            line_of_taps = list(enumerate(outer[1:], 1))
-            if image.data is padded:
-                write(low, high, read)
-            else:
-                inside = image.holds([*line_of_taps, (last, start), (last, start + taps - 1)])
-                b.branch(inside, lambda: write(low, high, read), at_border)
+                    with b.when(in_line):
+                        start = origin + x * step
+                        left = b.let(maximum(low, -start * inputs))
+                        right = b.let(maximum(minimum(high, (size - start) * inputs), left))
+                        write(x, left, right, partial(read, x))
+        with b.each(end, begin, width) as x:
+            write(x, low, high, partial(read, x))
 
 
 def _is_dense(node: Node) -> bool:
@@ -98,17 +96,23 @@ def _pieces(
         yield number, low, high
 
 
-def _cover(task: Task, low: Size, high: Size, visit: Callable[[Size], None]) -> None:
-    """Visits `low <= j < high`. The last vector overlaps the one before, which beats a mask."""
+def _cover(task: Task, low: Size, high: Size, most: Size, visit: Callable[[Size], None]) -> None:
+    """Visits `low <= j < high`, within `most`. A last vector that overlaps beats a masked one."""
     b, elements, count = task.b, task.elements, high - low
-    width = elements.width
-    if isinstance(count, int):
-        width = min(width, 1 << max(count, 1).bit_length() - 1)
+    width = 1 << int(max(min(bounds(most)[1], elements.width), 1)).bit_length() - 1
+
+    def vector(start: Size) -> None:
+        elements.across(width, lambda j: visit(start + j))
 
     def by_vectors() -> tuple[()]:
-        with b.each(b.let(ceil_div(count, width))) as i:
-            start = b.let(minimum(low + i * width, high - width))
-            elements.across(width, lambda j: visit(start + j))
+        others = b.let(maximum(count - 1, 0) // width)
+        if isinstance(others, int) and others < MOST_UNROLLED:
+            for i in range(others):
+                vector(low + i * width)
+        else:
+            with b.each(others) as number:
+                vector(low + number * width)
+        vector(b.let(high - width))
         return ()
 
     def by_elements() -> tuple[()]:

@@ -15,7 +15,7 @@ from tilewright.ir.indexing import Index, unflatten
 from tilewright.ir.sizes import Size, ceil_div, ints, maximum, minimum, product, round_up
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.images import Image
+from tilewright.kernels.images import Image, Reader
 from tilewright.kernels.matrices import Matrix, Span
 from tilewright.kernels.microkernel import CACHE_LINE, Left, Panel, multiply
 from tilewright.kernels.task import THREADS, Launch, Task
@@ -114,12 +114,17 @@ class _Convolution:
         (item, y, x), side, matrix = corner, self.side, transforms(self.tile).input
         load, store = partial(planes.load, number), partial(planes.store, number)
         with self.task.b.each(side) as i:
-            self._transform(
-                matrix,
-                self.inputs,
-                lambda j, c: self.image.element((item, y + i, x + j, c)),
-                lambda j, c, value: store(i * side + j, c, value),
-            )
+
+            def transform_line(read: Reader) -> tuple[()]:
+                self._transform(
+                    matrix,
+                    self.inputs,
+                    lambda j, c: read((item, y + i, x + j, c)),
+                    lambda j, c, value: store(i * side + j, c, value),
+                )
+                return ()
+
+            self.image.between((item, y + i, x, 0), (item, y + i, x + side - 1, 0), transform_line)
         self._transform_columns(matrix, planes.row, load, store)
 
     def _transform_output(

@@ -61,7 +61,9 @@ def _combined(combine: np.ufunc, x: Array | None, y: Array | None) -> Array | No
 @rules.on(ops.Elementwise)
 def scale_weights(b: Builder, node: Node) -> Node | None:
     """`(conv(x, w) + bias) * s` → `conv(x, w*s) + bias*s`, which rounds differently"""
-    if not (found := _SCALED.match(node)):
+    found = _SCALED.match(node)
+    # An output is a use too, and the convolution must not run twice.
+    if not found or any(x in b.graph.outputs for x in (found["conv"], *node.operands)):
         return None
     conv, bias, scale = found["conv"], found.get("bias"), _by_channel(found["scale"])
     x, w = conv.operands

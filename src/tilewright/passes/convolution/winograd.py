@@ -35,6 +35,8 @@ def choose_tile(node: Node, target: Target) -> int | None:
     fits = w.shape[:-2] == (3, 3) and {conv.groups, *conv.strides, *conv.dilations} == {1}
     if not (fits and isinstance(w.op, ops.Constant) and x.dtype == w.dtype == node.dtype == F32):
         return None
+    if target.product(F32, F32, F32).scalable:
+        return None  # A matrix unit multiplies faster than vectors can transform.
     batch = _fixed_or(node.shape[0], 1)
     height, width = (_fixed_or(size, TYPICAL_SIDE) for size in node.shape[1:-1])
     inputs, outputs = ints(w.shape[-2:])

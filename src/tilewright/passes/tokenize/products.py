@@ -1,4 +1,4 @@
-"""Groups each matmul, attention or convolution with its siblings and its epilogue."""
+"""Groups each matmul, attention, convolution or pool with its siblings and its epilogue."""
 
 import heapq
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright.ir import ops
 from tilewright.ir.access import follow, only_reshapes
 from tilewright.ir.composites import Attention, Conv
-from tilewright.ir.convolution import Patches, Winograd
+from tilewright.ir.convolution import Patches, Winograd, is_pool
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import Index, coordinates
 from tilewright.passes.context import Context
@@ -27,7 +27,7 @@ MOST_SIBLINGS = 4
 
 def group_products(partition: Partition, context: Context) -> None:
     for node in partition.nodes:
-        kind = KINDS.get(type(node.op))
+        kind = _kind(node)
         if kind is None or node in partition.owner:
             continue
         members = [node]
@@ -38,17 +38,23 @@ def group_products(partition: Partition, context: Context) -> None:
             )
         time = _time_for(partition, members)
         assert time is not None
-        reads_patches = isinstance(node.operands[0].op, Patches)
-        partition.new_group("conv" if reads_patches else kind, members, time)
+        partition.new_group(kind, members, time)
     for node in partition.nodes:
         if isinstance(node.op, ops.Pad) and node not in partition.needed_in_memory:
             _absorb_padding(partition, node)
 
 
+def _kind(node: Node) -> str | None:
+    """The kind of kernel that is built around `node`, if one is."""
+    if isinstance(node.op, ops.MatMul) and isinstance(node.operands[0].op, Patches):
+        return "conv"
+    return "reduce" if is_pool(node) else KINDS.get(type(node.op))
+
+
 def _absorb_padding(partition: Partition, pad: Node) -> None:
-    """If only convolutions read a pad, each of them gets a copy, and it is never stored."""
+    """If only convolutions and pools read a pad, each gets a copy, and it is never stored."""
     users = [user for user, _ in partition.uses(pad)]
-    if users and all(type(x.op) in KINDS and partition.owner[x].kind == "conv" for x in users):
+    if users and all(_kind(x) in ("conv", "reduce") for x in users):
         # The last to add it owns it, and that must be the first to run.
         for user in sorted(users, key=partition.time, reverse=True):
             partition.add(partition.owner[user], pad)
@@ -128,9 +134,7 @@ def _time_for(partition: Partition, members: Sequence[Node]) -> float | None:
     """A time at which `members` can run together, if there is one."""
     inside = set(members)
     producers = {x for node in members for x in partition.producers(node, inside)}
-    reads_own_result = any(
-        x in inside for node in members if type(node.op) in KINDS for x in node.operands
-    )
+    reads_own_result = any(x in inside for node in members if _kind(node) for x in node.operands)
     if reads_own_result or producers & inside:
         return None
     after = max(map(partition.time, producers), default=-1)
