@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from tilewright.frontends import Source, check_options, format_of, read
 from tilewright.frontends.values import ValuesNeededError
+from tilewright.runtime import cpu
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.threads import thread_count
 from tilewright.shipping.cache import Material, cached
-from tilewright.targets import Target, find_target
 
 if TYPE_CHECKING:
     from tilewright.frontends.signature import Shapes
@@ -38,23 +38,17 @@ def compile(
     If the values of an input decide axes or a rank, the model is compiled when it is called, once
     for each value, and cannot be saved.
     """
-    pinned, machine = check_options(source, shapes, function), find_target(target)
+    pinned = check_options(source, shapes, function)
     thread_count(threads)
 
     def build() -> Executable:
-        return _executable(read(source, pinned, function), machine, optimize)
+        return _executable(read(source, pinned, function), target, optimize)
 
     def build_variant(program: Program) -> Model:
-        return Model(_executable(program, machine, optimize), threads)
+        return Model(_executable(program, target, optimize), threads)
 
-    options = (
-        format_of(source),
-        pinned,
-        function,
-        bool(optimize),
-        machine.triple,
-        sorted(machine.features),
-    )
+    host = (cpu.host_architecture(), cpu.host_system(), sorted(cpu.host_features()))
+    options = (format_of(source), pinned, function, bool(optimize), target, host)
     try:
         return Model(
             cached([_content(source), repr(options)], build) if cache else build(), threads
@@ -72,14 +66,15 @@ def compile_program(
     program: Program, target: str = "host", threads: int | None = None, optimize: bool = True
 ) -> Model:
     """Rewrites the program's graph in place."""
-    return Model(_executable(program, find_target(target), optimize), threads)
+    return Model(_executable(program, target, optimize), threads)
 
 
-def _executable(program: Program, target: Target, optimize: bool) -> Executable:
+def _executable(program: Program, target: str, optimize: bool) -> Executable:
     from tilewright.passes.context import Context
     from tilewright.pipeline import lower
+    from tilewright.targets import find_target
 
-    return lower(program, Context(target, optimize)).executable
+    return lower(program, Context(find_target(target), optimize)).executable
 
 
 def _content(source: Source) -> Material:

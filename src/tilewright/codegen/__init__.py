@@ -1,5 +1,6 @@
 """From kernels to object code: the entry function, LLVM IR and the machine."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,22 +38,17 @@ class Compiled:
 
     @cached_property
     def executable(self) -> Executable:
-        program = self.program
-        outputs = zip(program.output_names, program.graph.outputs, strict=True)
+        # Copying and LLVM both release the GIL, so the weights are packed meanwhile.
+        with ThreadPoolExecutor(1) as packer:
+            weights = packer.submit(self.weights.build)
+            code = emit_object([self.llvm], self.target)
         return Executable(
-            code=emit_object([self.llvm], self.target),
+            code=code,
             entry=ENTRY,
-            weights=self.weights.build(),
-            inputs=tuple(_spec(name, type) for name, type in program.inputs.items()),
-            outputs=tuple(_spec(name, node.type) for name, node in outputs),
-            metadata=program.metadata,
+            weights=weights.result(),
+            inputs=self.program.input_specs,
+            outputs=self.program.output_specs,
+            metadata=self.program.metadata,
             triple=self.target.triple,
             features=self.target.features,
         )
-
-
-def _spec(name: str, type: TensorType) -> TensorSpec:
-    shape = tuple(
-        size if isinstance(size, int) else getattr(size, "name", str(size)) for size in type.shape
-    )
-    return TensorSpec(name, type.dtype, shape)

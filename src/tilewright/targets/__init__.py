@@ -22,7 +22,7 @@ def find_target(name: str) -> Target:
     """`host`, or a baseline with any extensions and system: `aarch64-neon+dotprod-macos`."""
     if name == "host":
         return _host()
-    parts = _NAME.fullmatch(name)
+    parts = _NAME.fullmatch(str(name))
     if parts is None or parts["baseline"] not in BASELINES:
         raise Error(f"unknown target '{name}': use host, {', '.join(BASELINES)}")
     if parts["system"] == "windows":

@@ -122,7 +122,7 @@ class Target:
             return MATRIX_BLOCK
         lanes, most = self.lanes(dtype), self.product_tile[1]
         if not isinstance(columns, int):
-            return 2 * lanes
+            return max(2 * lanes, min(16, most * lanes))
 
         def cost(registers: int) -> float:
             # Each step of K loads a column of A whatever the width.
