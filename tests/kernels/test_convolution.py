@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from tests.kernels.test_arm import NEON, SME, assert_emulates_right
 from tests.support import assert_close, program_of, random_array
 from tilewright.compiler import compile_program
 from tilewright.ir.builder import Builder
@@ -62,6 +63,10 @@ def operands(case, dtype=F32, weight_dtype=None):
     return x, random_array(rng, weight_dtype or dtype, case.filters)
 
 
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
 def dynamic(shape):
     return (*(Symbol(f"s{axis}") for axis in range(len(shape) - 1)), shape[-1])
 
@@ -111,7 +116,7 @@ def test_the_cases_cover_both_tiles(name, tile):
     assert Winograd(tile) in [node.op for node in kernel.body.nodes()]
 
 
-@pytest.mark.parametrize("name", [*EACH_KERNEL, "pointwise", "deep", "grouped", "3-D"])
+@pytest.mark.parametrize("name", [*EACH_KERNEL, *slow("pointwise", "deep", "grouped", "3-D")])
 def test_dynamic_sizes_with_bias_residual_and_activation(name):
     case, b = CASES[name], Builder()
     rng, (x, w) = np.random.default_rng(1), operands(case)
@@ -131,6 +136,7 @@ def test_dynamic_sizes_with_bias_residual_and_activation(name):
         assert_close(actual, np.maximum(expected + bias + extra, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EACH_KERNEL)
 def test_padding_that_depends_on_the_size(name):
     case = CASES[name]
@@ -144,7 +150,7 @@ def test_padding_that_depends_on_the_size(name):
         assert_close(model(image), direct(padded(image.shape).op(), image, w))
 
 
-@pytest.mark.parametrize("name", [*EACH_KERNEL, "pointwise", "grouped"])
+@pytest.mark.parametrize("name", ["stem", "depthwise", *slow("winograd", "pointwise", "grouped")])
 def test_channels_first_with_weights_that_are_inputs(name):
     case, b = CASES[name], Builder()
     x, w = operands(case)
@@ -191,6 +197,15 @@ def test_neither_threads_nor_other_items_change_a_bit(name):
     )
     beside_nans = np.concatenate([np.full_like(x, np.nan), x, np.full_like(x, np.inf)])
     np.testing.assert_array_equal(three(beside_nans)[2:4], one(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [NEON, SME])
+@pytest.mark.parametrize("name", [*EACH_KERNEL, "grouped"])
+def test_arm_under_emulation(name, target):
+    x, w = operands(CASES[name])
+    program = convolution(CASES[name], w, dynamic(x.shape))
+    assert_emulates_right(program, target, [{"s0": 2, "s1": 7, "s2": 10}])
 
 
 def test_an_image_that_is_a_slice_of_channels():

@@ -75,8 +75,8 @@ def stage_patches(
                         left = b.let(maximum(low, -start * inputs))
                         right = b.let(maximum(minimum(high, (size - start) * inputs), left))
                         write(x, left, right, partial(read, x))
-        with b.each(end, begin, width) as x:
-            write(x, low, high, partial(read, x))
+        with b.each(end, begin, width) as inner:
+            write(inner, low, high, partial(read, inner))
 
 
 def _is_dense(node: Node) -> bool:

@@ -39,7 +39,7 @@ def group_products(partition: Partition, context: Context) -> None:
         time = _time_for(partition, members)
         assert time is not None
         partition.new_group(kind, members, time)
-    for node in partition.nodes:
+    for node in partition.nodes if context.optimize else ():
         if isinstance(node.op, ops.Pad) and node not in partition.needed_in_memory:
             _absorb_padding(partition, node)
 
