@@ -6,10 +6,21 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
-from tilewright.ir.builder import Builder
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder, run_time_symbol
 from tilewright.ir.dtypes import BOOL, I64
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import Expr, Shape, Size, known_le, maximum, product, symbols_in
+from tilewright.ir.sizes import (
+    Expr,
+    Shape,
+    Size,
+    known_le,
+    maximum,
+    product,
+    stage,
+    symbols_in,
+    terms,
+)
 
 
 @operator("Identity")
@@ -110,6 +121,18 @@ def natural_sizes(b: Builder, sizes: Sequence[Size]) -> list[Size]:
     for size in sizes:
         b.require_at_most(0, size, "a shape holds the negative size <1>")
     return [b.simplified(maximum(size, 0)) for size in sizes]
+
+
+def abbreviated(b: Builder, size: Size) -> Size:
+    """A new symbol for a sum of run-time sizes, as products of such sums get very long.
+
+    The caller vouches that the size is not negative.
+    """
+    if not stage(size) or len(terms(size)) == 1:
+        return size
+    symbol = run_time_symbol()
+    b.emit(ops.BindSize(symbol), b.sizes(size))
+    return symbol
 
 
 def size_from(b: Builder, scalar: Node) -> Size:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import natural_sizes
+from tilewright.frontends.onnx.operators.shapes import abbreviated, natural_sizes
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
@@ -101,7 +101,7 @@ def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str
     before, after = maximum(before, 0), maximum(after, 0)
     if before == after == 0:
         return x
-    position = b.sub(b.iota([before + size + after], 0), before)
+    position = b.sub(b.iota([abbreviated(b, before + size + after)], 0), before)
     if mode == "edge":
         position = b.clamp(position, 0, size - 1)
     elif mode == "wrap":
