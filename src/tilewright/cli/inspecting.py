@@ -7,6 +7,7 @@ import json
 import re
 from collections import Counter
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -14,9 +15,13 @@ from typer import Option
 from tilewright.cli import options
 from tilewright.cli.terminal import say, show_table, working
 from tilewright.errors import Error
+from tilewright.runtime.files import write_atomically
+from tilewright.runtime.threads import thread_count
 
 if TYPE_CHECKING:
+    from tilewright.codegen import Compiled
     from tilewright.reports.explain import Report
+    from tilewright.reports.page import Timing
 
 SHOWN_SOURCES = 3
 
@@ -24,6 +29,10 @@ SHOWN_SOURCES = 3
 def explain(
     model: options.ModelPath,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write it as a web page.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Time each kernel, for the page.")] = False,
+    inputs: options.Inputs = None,
+    threads: options.Threads = None,
     require: Annotated[
         list[str] | None, Option(metavar="attention=6", help="Fail unless this many were raised.")
     ] = None,
@@ -35,14 +44,25 @@ def explain(
     """Says what was raised, which kernels run, and what was missed."""
     from tilewright.passes.context import Context
     from tilewright.reports.explain import lower_and_report
+    from tilewright.reports.page import render
     from tilewright.targets import find_target
 
     wanted = dict(map(_requirement, require or ()))
+    if profile and not html:
+        raise Error("--profile needs --html FILE; for a table, use `tilewright bench --profile`")
+    if (inputs or threads) and not profile:
+        raise Error("--input and --threads are for --profile")
     context = Context(find_target(target), optimize)
     with working(f"Compiling {model}"):
-        _, report = lower_and_report(options.read_program(model, shape, function), context)
+        compiled, report = lower_and_report(options.read_program(model, shape, function), context)
+        timing = _timing(compiled, inputs, threads) if profile else None
+    if html:
+        machine = f"{target} ({context.target.triple})"
+        write_atomically(html, [render(report, str(model), machine, timing)])
     if as_json:
         print(json.dumps(dataclasses.asdict(report), indent=2))
+    elif html:
+        say(f"Wrote {html}")
     else:
         _show(report)
     found = {name: report.raised.get(name, 0) for name in wanted}
@@ -52,6 +72,17 @@ def explain(
         if n != wanted[name]
     ]:
         raise Error("; ".join(unmet))
+
+
+def _timing(compiled: Compiled, inputs: Path | None, threads: int | None) -> Timing:
+    from tilewright.reports.page import Timing
+    from tilewright.timing.profile import typical_run
+
+    feed, count = options.make_feed(compiled.executable.inputs, inputs, {}), thread_count(threads)
+    seconds = [0.0] * len(compiled.launched)
+    for launch in typical_run(compiled, feed, count):
+        seconds[launch.number] += launch.end - launch.start
+    return Timing(f"{options.describe(feed)} and threads={count}", seconds)
 
 
 def _requirement(text: str) -> tuple[str, int]:
