@@ -46,7 +46,8 @@ def _geometry(call: Call) -> dict[str, Any]:
     before, after = (call.integers(name, []) or [0] * rank for name in ("pads_begin", "pads_end"))
     # oneDNN's pools may hold more dilations than axes.
     strides, dilations = call.integers("strides"), call.integers("dilations", [1] * rank)[:rank]
-    expect(len(before) == len(after), "its pads_begin and pads_end differ in length")
+    fits = len(before) == len(after) == len(strides) == len(dilations) == rank
+    expect(fits, f"its strides, dilations and pads do not fit {rank} spatial axes")
     expect(max(0, *strides, *dilations) <= MAX_STEP, f"a stride or dilation exceeds {MAX_STEP}")
     padding = call.choice("auto_pad", ["None", "VALID", "SAME_UPPER", "SAME_LOWER"])
     pads = {"pads": before + after} if padding == "None" else {"auto_pad": padding}
@@ -63,8 +64,8 @@ def _convolve(b: Builder, call: Call, operator: str, formats: Sequence[str], **m
         small = all(known_le(size, MAX_STEP) for size in w.shape[2:])
         expect(small, f"its window must be fixed, and at most {MAX_STEP} along each axis")
     groups = call.integer("groups", 1)
-    operands = [*call.alike(b, x, w), *bias]
-    return _as_onnx(b, call, operator, *operands, group=groups, **_geometry(call), **more)
+    x, w = call.alike(b, x, w)
+    return _as_onnx(b, call, operator, x, w, *bias, group=groups, **_geometry(call), **more)
 
 
 @kind("Convolution", inputs=2, optional=1)
@@ -86,7 +87,7 @@ def pool(b: Builder, call: Call) -> Node:
     """oneDNN rounds a count up by padding further, and then leaves all padding out of averages."""
     (x,), geometry, rank = call.floats(), _geometry(call), _spatial_rank(call)
     window = call.integers("kernel")
-    expect(len(window) == len(geometry["strides"]) == rank, f"it needs {rank} sizes and strides")
+    expect(len(window) == rank, f"its kernel {window} does not fit {rank} spatial axes")
     rounds_up = call.choice("rounding_type", ["floor", "ceil"]) == "ceil"
     if rounds_up and not geometry.get("auto_pad", "").startswith("SAME"):
         pads = geometry.get("pads", [0] * 2 * rank)
@@ -121,6 +122,7 @@ def _resized_space(b: Builder, call: Call) -> Sequence[Size]:
 @kind("Interpolate", optional=1)
 def interpolate(b: Builder, call: Call) -> Node:
     (x,) = call.alike(b, call.operands[0])
+    expect(0 not in x.shape, f"{x.type} holds nothing to interpolate")
     expect("mode" in call.op.attributes, "attribute 'mode' is missing")
     is_nearest = call.choice("mode", ["nearest", "linear", "bilinear", "trilinear"]) == "nearest"
     mapping = call.choice("coordinate_transformation_mode", ["half_pixel", "align_corners"])
