@@ -7,9 +7,8 @@ from functools import cached_property
 from tilewright.codegen.entry import ENTRY, emit_entry
 from tilewright.codegen.llvm import write_llvm
 from tilewright.codegen.machine import emit_assembly, emit_object
-from tilewright.ir.graph import TensorType
 from tilewright.ir.program import Program
-from tilewright.runtime.executable import Executable, TensorSpec
+from tilewright.runtime.executable import Executable
 from tilewright.targets import Target
 from tilewright.vector.ir import Module
 from tilewright.vector.lowering import lower_module
