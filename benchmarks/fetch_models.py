@@ -1,6 +1,6 @@
 """Download or export the benchmark models into a folder outside the repository.
 
-python benchmarks/fetch_models.py [NAME ...] [--models DIR]
+python -m benchmarks.fetch_models [NAME ...] [--models DIR]
 """
 
 import argparse

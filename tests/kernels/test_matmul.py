@@ -103,3 +103,10 @@ def test_the_bits_depend_on_neither_threads_nor_other_rows():
     results = [Model(executable, threads)(x) for threads in (1, 2, 7)]
     assert len({result.tobytes() for result in results}) == 1
     np.testing.assert_array_equal(Model(executable)(x[100:103]), results[0][100:103])
+
+
+@pytest.mark.parametrize("dtype", [dtypes.I8, dtypes.F16, dtypes.F64], ids=str)
+def test_large_weights_behind_a_cast(dtype):
+    b = Builder()
+    product = b.matmul(b.input(F32, [M, 300]), b.cast(weights(b, [300, 90], dtype), F32))
+    assert_runs_right(program_of(b, product), SIZES[3:5])

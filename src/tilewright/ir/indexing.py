@@ -66,6 +66,10 @@ def unflatten(offset: Size, shape: Shape) -> Index:
 @lru_cache(maxsize=1 << 12)
 def matching_runs(before: Shape, after: Shape) -> tuple[tuple[slice, slice], ...]:
     """Cuts two shapes of equal volume into the shortest runs of axes that have equal volumes."""
+    if len(before) > 1 and len(after) > 1 and before[-1] == after[-1] != 1:
+        # Symbolic volumes may not show their equality, which would hide this one in a division.
+        last = slice(len(before) - 1, len(before)), slice(len(after) - 1, len(after))
+        return (*matching_runs(before[:-1], after[:-1]), last)
     cuts = {product(after[:end]): end for end in range(len(after))}
     runs = []
     start, other_start = 0, 0

@@ -2,21 +2,26 @@
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import F32, I8, U8, working_type
+from tilewright.ir.dtypes import BF16, F16, F32, I8, U8, working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.sizes import ints
 from tilewright.passes.context import Context
 from tilewright.rewrite.driver import RuleSet, apply_rules
-from tilewright.rewrite.patterns import op, optional
+from tilewright.rewrite.patterns import Captures, op, optional
 
 _OTHER_SIGN = {I8: (U8, 128), U8: (I8, -128)}
+
+
+def _widens_float(node: Node, _: Captures) -> bool:
+    return node.dtype == F32 and node.operands[0].dtype in (F16, BF16)
+
 
 _MATRIX = op(ops.Constant).where("be a matrix", lambda node, _: node.rank >= 2).named("weights")
 _WEIGHTS = optional(
     lambda inner: op(ops.Broadcast, inner).named("shared"),
     optional(
-        lambda inner: op(ops.Cast, inner).where("widen to f32", lambda node, _: node.dtype == F32),
+        lambda inner: op(ops.Cast, inner).where("widen a float to f32", _widens_float),
         _MATRIX,
     ),
 )
