@@ -58,6 +58,12 @@ def test_ops_that_share_a_name_are_told_apart_by_id(tmp_path):
     assert kernel.sources == ("aten::linear#0", "aten::linear#1")
 
 
+def test_an_optional_field_may_be_null(tmp_path):
+    g = layer()
+    g.ops[1] |= {"name": None, "attrs": None}
+    assert read(g.save(tmp_path, input_ports=None)).graph.outputs[0].sources == ("ReLU",)
+
+
 def test_crlf_a_byte_order_mark_and_comments_change_nothing(tmp_path):
     g = layer()
     g.ops[0]["name"] = 'a//b/*c*/\\"'

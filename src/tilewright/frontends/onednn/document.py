@@ -113,7 +113,7 @@ def _without_comments(text: str) -> str:
 def _field(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
     if type(holder) is not dict:
         raise Error(f"{holder!r:.40} is not an object")
-    value = holder.get(key, default)
+    value = default if holder.get(key) is None else holder[key]
     expect(value is not None, f"'{key}' is missing")
     if type(value) is not kind:
         raise Error(f"'{key}' is {value!r:.40}, not {_JSON_TYPES[kind]}")
