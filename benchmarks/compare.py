@@ -26,6 +26,10 @@ ROWS = [
     *("bert:1x128", "distilgpt2:1x128", "smollm2:1x128"),
     *("vit:1x3x224x224", "whisper:1x80x3000", "resnet50:1x3x224x224"),
 ]
+OTHER_ROWS = [
+    *("minilm:5x77", "bert:3x21", "distilgpt2:1x300", "resnet50:3x3x224x224"),
+    *("mpnet:2x50", "distilbert:1x200", "dinov2:1x3x224x224"),
+]
 PEERS = ("onnxruntime", "openvino")
 
 # Rounding to 8 bits amplifies the last bit of a float, so no two engines agree closely.
@@ -47,7 +51,7 @@ def make_feed(program, shape):
     return {name: made_up(name, x.dtype).astype(x.dtype) for name, x in program.inputs.items()}
 
 
-def measure(row, arguments, peak):
+def measure(row, arguments):
     name, sizes = row.split(":")
     path = fetch(name, arguments.models)
     program = read(path, {}, None)
@@ -60,7 +64,9 @@ def measure(row, arguments, peak):
     if arguments.pinned:
         shapes = {name: array.shape for name, array in feed.items()}
         entrants[1:] = [Entrant("tilewright", {**settings, "shapes": shapes})]
+    peak = peak_flops(arguments.threads)
     ours, *peers = contest(entrants, path, feed, arguments.threads, arguments.rounds)
+    peak = max(peak, peak_flops(arguments.threads))  # On a shared machine it drifts.
     error = max(map(relative_error, ours.outputs, peers[0].outputs))
     if error > (QUANTISED_TOLERANCE if quantised else TOLERANCE):
         raise SystemExit(f"{row}: the outputs differ by {error:.1e} of the largest")
@@ -81,7 +87,8 @@ def measure(row, arguments, peak):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", default=ROWS)
+    parser.add_argument("rows", nargs="*", metavar="ROW")
+    parser.add_argument("--others", action="store_true", help="rows that nothing was tuned on")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
@@ -101,7 +108,10 @@ def main():
         "first result s",
     ]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
-    speeds = [measure(row, arguments, peak) for row in arguments.rows]
+    speeds = [
+        measure(row, arguments)
+        for row in arguments.rows or (OTHER_ROWS if arguments.others else ROWS)
+    ]
     mean, lowest = statistics.geometric_mean(speeds), min(speeds)
     print(f"\nAgainst the faster peer: geometric mean {mean:.2f}×, lowest {lowest:.2f}×")
 

@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download
 from platformdirs import user_cache_path
 
 DEFAULT_FOLDER = user_cache_path("tilewright-models")
+CLASSIFIER = "AutoModelForImageClassification"
 
 
 def download(repo: str, file: str, destination: Path) -> None:
@@ -63,11 +64,11 @@ def export_text_model(repo: str, loader: str, destination: Path) -> None:
     export(model, examples, {0: "batch", 1: "sequence"}, destination)
 
 
-def export_classifier(repo: str, destination: Path) -> None:
-    """Export a classifier of 224x224 images, with a dynamic batch."""
+def export_image_model(repo: str, loader: str, destination: Path) -> None:
+    """Export a model of 224x224 images, with a dynamic batch."""
     import torch
 
-    model = pretrained(repo, "AutoModelForImageClassification")
+    model = pretrained(repo, loader)
     export(model, {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}, destination)
 
 
@@ -87,9 +88,12 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "smollm2": partial(
         export_text_model, "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"
     ),
-    "resnet50": partial(export_classifier, "microsoft/resnet-50"),
-    "vit": partial(export_classifier, "google/vit-base-patch16-224"),
+    "resnet50": partial(export_image_model, "microsoft/resnet-50", CLASSIFIER),
+    "vit": partial(export_image_model, "google/vit-base-patch16-224", CLASSIFIER),
     "whisper": partial(export_speech_encoder, "openai/whisper-tiny"),
+    "mpnet": partial(export_text_model, "sentence-transformers/all-mpnet-base-v2", "AutoModel"),
+    "distilbert": partial(export_text_model, "distilbert/distilbert-base-uncased", "AutoModel"),
+    "dinov2": partial(export_image_model, "facebook/dinov2-small", "AutoModel"),
 }
 
 

@@ -49,7 +49,7 @@ def demo(threads: options.Threads = None) -> None:
         say(f"{options.describe(feed):10} {timing}, within {error:.0e} of the NumPy interpreter")
 
 
-def transformer() -> Program:
+def transformer(layers: int = LAYERS) -> Program:
     """An encoder with random weights, written the long way, as an old exporter would."""
     from tilewright.ir import functions as fn
     from tilewright.ir.builder import Builder
@@ -94,7 +94,7 @@ def transformer() -> Program:
 
     ids = b.input(I64, tokens)
     x = norm(b.take(weights(VOCABULARY, WIDTH), ids, 0))
-    for _ in range(LAYERS):
+    for _ in range(layers):
         x = norm(b.add(x, attend(x)))
         x = norm(b.add(x, feed_forward(x)))
     return Program(b.finish(x), {"ids": ids.type}, ["hidden"])

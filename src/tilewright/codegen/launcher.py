@@ -14,7 +14,7 @@ from tilewright.targets import Target
 from tilewright.vector import ir
 from tilewright.vector.ir import POINTER, Value
 
-CYCLES_PER_THREAD = 6000
+CYCLES_PER_THREAD = 3000
 """Less work than this takes a second thread longer to pick up than to do."""
 
 

@@ -20,6 +20,9 @@ Bounds: TypeAlias = tuple[float, float]
 MAX_SIZE = 2**31 - 1
 """The longest axis that an input may have."""
 
+_MOST_SEARCHED_TERMS = 12
+"""A proof tries every atom at each step, which takes too long on a longer polynomial."""
+
 _interned: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
 
 
@@ -313,7 +316,7 @@ def known_le(a: Size, b: Size) -> bool:
 def _never_negative(size: Size, effort: int) -> bool:
     """Tries the numeric bounds, then one atom at a time at its least helpful symbolic bound."""
     low, high = bounds(size)
-    if low >= 0 or high < 0 or effort == 0:
+    if low >= 0 or high < 0 or effort == 0 or len(terms(size)) > _MOST_SEARCHED_TERMS:
         return low >= 0
     for monomial, factor in terms(size).items():
         for position, atom in enumerate(monomial):

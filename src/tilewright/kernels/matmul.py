@@ -26,6 +26,8 @@ from tilewright.vector.ir import Value
 MOST_ROWS = 144
 MOST_DEPTH = 384
 MOST_PANELS = 4
+"""A block of A and two panels of B then fit a second-level cache of 512 KiB."""
+
 TASKS_PER_THREAD = 4
 """Enough for the others to make up for a thread that falls behind."""
 

@@ -127,20 +127,13 @@ def _define_transpose(b: Builder, dtype: DType, side: int) -> None:
         start = b.offset(source, j * source_stride + i, dtype)
         end = b.offset(to, i * stride + j, dtype)
 
-        def copy(*bounds: Value) -> tuple[()]:
-            type = Type(dtype, (side, side))
-            b.write_tile(
-                b.read_tile(type, start, source_stride, bounds, transposed=True),
-                end,
-                stride,
-                bounds,
-            )
+        def copy() -> tuple[()]:
+            tile = b.read_tile(Type(dtype, (side, side)), start, source_stride, transposed=True)
+            b.write_tile(tile, end, stride)
             return ()
 
         def edge() -> tuple[()]:
-            if dtype.itemsize >= 4:
-                return copy(rows - i, columns - j)
-            # No target has masked accesses this narrow in its baseline.
+            # Masks would do, but x86 takes hundreds of cycles over a masked-off, unmapped row.
             with b.loop(0, b.min(rows - i, side)) as r, b.loop(0, b.min(columns - j, side)) as c:
                 value = b.load(Type(dtype), b.offset(start, c * source_stride + r, dtype))
                 b.store(value, b.offset(end, r * stride + c, dtype))

@@ -9,6 +9,7 @@ from tilewright.frontends import Source, check_options, read
 from tilewright.frontends.signature import Shapes
 from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Composite, Conv, Normalizer
+from tilewright.ir.convolution import Winograd
 from tilewright.ir.dtypes import short_name
 from tilewright.ir.graph import Graph, Node, Sources
 from tilewright.ir.program import Program
@@ -111,6 +112,8 @@ def _flops(node: Node) -> Size:
             return 2 * node.type.count * operands[0].shape[-1]
         case Conv():
             return 2 * node.type.count * product(operands[1].shape[:-1])
+        case Winograd():  # As the direct method would count, so that rates compare.
+            return 2 * node.type.count * 9 * operands[0].shape[-1]
         case Attention():
             q, k, v = operands[:3]
             return 2 * product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])

@@ -15,7 +15,7 @@ from tilewright.targets import find_target
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Module, Type, Value
 
-TRIALS = 5
+TRIALS = 9
 
 
 def peak_flops(threads: int) -> float:
