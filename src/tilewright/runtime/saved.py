@@ -5,6 +5,7 @@ boundary so that they can be mapped. Nothing is used until the checksum has been
 """
 
 import json
+import mmap
 import struct
 import zlib
 from collections.abc import Iterable
@@ -29,6 +30,7 @@ _EXTENTS = struct.Struct("<QQQQ")
 """The sizes of the description and the code, and the offset and size of the weights."""
 _HEADER_SIZE = _PREAMBLE.size + _EXTENTS.size
 _PAGE = 16384
+_PIECE = 8 << 20
 
 
 def write(executable: Executable, path: Path, *, durable: bool = True) -> None:
@@ -119,6 +121,16 @@ def _fault(data: memoryview) -> str | None:
     size = sum(_EXTENTS.unpack_from(data, _PREAMBLE.size)[2:])
     if len(data) < size:
         return f"is cut short or damaged: it has {len(data)} of {size} bytes"
-    if zlib.crc32(data[_PREAMBLE.size :]) != checksum:
+    if _checksum(data) != checksum:
         return "is damaged: its checksum does not match"
     return None
+
+
+def _checksum(data: memoryview) -> int:
+    """Lets go of a file's pages as it passes, so that only the weights in use stay resident."""
+    checksum = 0
+    for start in range(0, len(data), _PIECE):
+        checksum = zlib.crc32(data[max(start, _PREAMBLE.size) : start + _PIECE], checksum)
+        if isinstance(data.obj, mmap.mmap):
+            data.obj.madvise(mmap.MADV_DONTNEED, start, _PIECE)
+    return checksum
