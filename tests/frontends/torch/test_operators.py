@@ -202,3 +202,14 @@ def test_family_matches_eager(family, programs):
         x = torch.randn(shape) + 0.3
         torch.testing.assert_close(compiled(x), family(x), equal_nan=True, rtol=1e-5, atol=1e-5)
     assert programs
+
+
+def test_a_transposed_convolution_follows_a_window_that_changes(programs):
+    def grow(x, w, bias):
+        return F.conv_transpose2d(x, w, bias, (2, 3), 1, (1, 0), dilation=(2, 1)) + 1
+
+    compiled = torch.compile(grow, backend="tilewright", fullgraph=True, dynamic=True)
+    for window in [(3, 2), (5, 4), (2, 2)]:
+        operands = torch.randn(2, 4, 5, 7), torch.randn(4, 3, *window), torch.randn(3)
+        torch.testing.assert_close(compiled(*operands), grow(*operands), rtol=1e-5, atol=1e-5)
+    assert programs

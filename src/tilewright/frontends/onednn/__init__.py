@@ -10,16 +10,15 @@ from graphlib import CycleError, TopologicalSorter
 from os import PathLike
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.common.errors import located, require_storable
 from tilewright.frontends.onednn import kinds as kinds
 from tilewright.frontends.onednn.call import ATTRIBUTES, KINDS, Call
 from tilewright.frontends.onednn.document import Document, Op, Tensor, load
-from tilewright.frontends.onnx.scope import MAX_BYTES, located
 from tilewright.frontends.signature import Shapes, input_types
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import FLOATS, short_name
 from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.program import Program
-from tilewright.ir.sizes import bounds
 
 SHOWN_OF_CYCLE = 8
 
@@ -124,8 +123,7 @@ def _results(b: Builder, call: Call) -> dict[int, Node]:
     expect(len(op.outputs) <= len(results), f"it cannot give {len(op.outputs)} outputs")
     values = {}
     for tensor, result in zip(op.outputs, results, strict=False):
-        fits = bounds(result.type.nbytes)[0] < MAX_BYTES
-        expect(fits, f"its result {result.type} is too large for any machine")
+        require_storable(result)
         rounds = {result.dtype, tensor.dtype} <= FLOATS
         values[tensor.id] = _as_described(
             b, b.cast(result, tensor.dtype) if rounds else result, tensor

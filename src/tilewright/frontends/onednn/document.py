@@ -17,7 +17,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
-from tilewright.frontends.onnx.scope import located
+from tilewright.frontends.common.errors import located
 from tilewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, DType
 from tilewright.ir.graph import expect
 from tilewright.ir.sizes import MAX_SIZE

@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.common.errors import located
 from tilewright.frontends.onnx import operators as operators
 from tilewright.frontends.onnx.coverage import Definitions, opsets_of
 from tilewright.frontends.onnx.files import ModelFile, Source, element_type
-from tilewright.frontends.onnx.scope import Model, Scope, located
+from tilewright.frontends.onnx.scope import Model, Scope
 from tilewright.frontends.signature import Declared, Shapes, input_types
 from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.builder import Builder

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -15,6 +14,7 @@ from onnx.defs import OpSchema
 from onnx.shape_inference import InferenceError
 
 from tilewright.errors import Error
+from tilewright.frontends.common.errors import located, require_storable
 from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, name_of, opsets_of
 from tilewright.frontends.onnx.files import ModelFile
 from tilewright.frontends.onnx.node import OnnxNode
@@ -24,28 +24,8 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node, expect
 from tilewright.ir.regions import Region
-from tilewright.ir.sizes import bounds
 
 MAX_CALL_DEPTH = 32
-MAX_BYTES = 1 << 56
-
-_MALFORMED = (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError, InferenceError)
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Puts `place` before any error's message.
-
-    Operators take for granted what ONNX requires of a node, such as a stride for each axis. A
-    node that breaks this trips one of Python's own errors, which is as much the model's fault.
-    """
-    try:
-        yield
-    except Error as error:
-        error.args = (f"{place}: {error}",)
-        raise
-    except _MALFORMED as error:
-        raise Error(f"{place}: it is malformed ({error})") from error
 
 
 @dataclass(frozen=True)
@@ -138,7 +118,8 @@ class Scope:
             self._producers.pop(output, None)
         prefix = f"{self.callers[-1].name}/" if self.callers else ""
         name = self.credited or prefix + name_of(proto)
-        with located(proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"):
+        place = proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"
+        with located(place, InferenceError):
             inputs = [self.value(x) if x else None for x in proto.input]
             opset = self.opsets.get(domain_of(proto), 1)
             attributes = dict(self._resolved(proto.attribute))
@@ -148,8 +129,7 @@ class Scope:
             for position, output in enumerate(proto.output):
                 result = results[position] if position < len(results) else None
                 if result is not None:
-                    if bounds(result.type.nbytes)[0] >= MAX_BYTES:
-                        raise Error(f"its result {result.type} is too large for any machine")
+                    require_storable(result)
                     self._values[output] = result
                 elif output:
                     raise Error(f"it has no output {position}")

@@ -2,8 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+from tilewright.frontends.common.activations import (
+    elu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    mish,
+    soft_plus,
+)
 from tilewright.frontends.onednn.call import Call, kind
-from tilewright.frontends.onnx.operators.activations import hard_sigmoid, if_negative, soft_plus
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
@@ -30,11 +37,11 @@ _BINARY = {
 
 _FORMULAS: dict[str, Callable[[Builder, Node, Call], Node]] = {
     "Clamp": lambda b, x, call: b.clamp(x, call.real("min"), call.real("max")),
-    "Elu": lambda b, x, call: if_negative(b, x, b.mul(b.apply(fn.EXPM1, x), call.real("alpha"))),
+    "Elu": lambda b, x, call: elu(b, x, call.real("alpha")),
     "HardSigmoid": lambda b, x, call: hard_sigmoid(b, x, call.real("alpha"), call.real("beta")),
-    "HardSwish": lambda b, x, _: b.mul(x, hard_sigmoid(b, x, 1 / 6, 0.5)),
-    "LeakyReLU": lambda b, x, call: if_negative(b, x, b.mul(x, call.real("alpha"))),
-    "Mish": lambda b, x, _: b.mul(x, b.apply(fn.TANH, soft_plus(b, x))),
+    "HardSwish": lambda b, x, _: hard_swish(b, x),
+    "LeakyReLU": lambda b, x, call: leaky_relu(b, x, call.real("alpha")),
+    "Mish": lambda b, x, _: mish(b, x),
     "Pow": lambda b, x, call: b.apply(fn.POW, x, call.real("beta")),
     "Reciprocal": lambda b, x, _: b.div(1, x),
     "Square": lambda b, x, _: b.mul(x, x),
@@ -73,7 +80,7 @@ def parametric_relu(b: Builder, call: Call) -> Node:
     x, slope = call.widened(b)
     by_channel = slope.rank == 1 and x.rank > 1 and call.flag("per_channel_broadcast", True)
     spread = b.broadcast(slope, x.shape, [call.channel_axis()] if by_channel else None)
-    return if_negative(b, x, b.mul(x, spread))
+    return leaky_relu(b, x, spread)
 
 
 @kind("TypeCast")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.norms import DEFAULT_EPSILON, lp_norm, moments, scale_and_shift
 from tilewright.frontends.onednn.call import Call, kind
-from tilewright.frontends.onnx.operators.norms import DEFAULT_EPSILON, lp_norm, scale_and_shift
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
@@ -83,8 +83,7 @@ def log_softmax(b: Builder, call: Call) -> Node:
 
 def _statistics(b: Builder, x: Node, axes: Sequence[int]) -> list[Node]:
     """The mean and the variance, without those axes."""
-    centred = b.sub(x, b.mean(x, axes, keep=True))
-    return [b.mean(x, axes), b.mean(b.mul(centred, centred), axes)]
+    return [b.squeeze(moment, axes) for moment in moments(b, x, axes)]
 
 
 def _affine_operands(call: Call, given: list[Node]) -> list[Node]:

@@ -5,10 +5,9 @@ oneDNN lets a zero point lie outside the type of the values, and adds it before 
 
 import numpy as np
 
+from tilewright.frontends.common.quantization import convert, spread
+from tilewright.frontends.common.shapes import repeat
 from tilewright.frontends.onednn.call import Call, kind
-from tilewright.frontends.onnx.operators.arithmetic import convert
-from tilewright.frontends.onnx.operators.quantization import spread
-from tilewright.frontends.onnx.operators.shapes import repeat
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, F32, FLOATS, I64, INTEGERS, DType, extremes

@@ -3,11 +3,20 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from tilewright.frontends.common.activations import (
+    elu,
+    hard_sigmoid,
+    hard_swish,
+    if_negative,
+    leaky_relu,
+    mish,
+    soft_plus,
+)
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
-from tilewright.ir.builder import Builder, Operand
+from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F64, FLOATS, working_type
 from tilewright.ir.graph import Node
 
@@ -29,19 +38,6 @@ def activation(name: str) -> Callable[[Formula], Formula]:
     return register
 
 
-def if_negative(b: Builder, x: Node, negative: Operand) -> Node:
-    return b.select(b.apply(fn.LT, x, 0), negative, x)
-
-
-def soft_plus(b: Builder, x: Node) -> Node:
-    tail = b.apply(fn.EXP, b.apply(fn.NEG, b.apply(fn.ABS, x)))
-    return b.add(b.maximum(x, 0), b.apply(fn.LOG1P, tail))
-
-
-def hard_sigmoid(b: Builder, x: Node, alpha: float, beta: float) -> Node:
-    return b.clamp(b.add(b.mul(x, alpha), beta), 0, 1)
-
-
 @operator("Relu")
 def relu(b: Builder, node: OnnxNode) -> Node:
     return b.maximum(node[0], 0)
@@ -50,7 +46,7 @@ def relu(b: Builder, node: OnnxNode) -> Node:
 @operator("PRelu")
 def parametric_relu(b: Builder, node: OnnxNode) -> Node:
     x = node[0]
-    return if_negative(b, x, b.mul(x, b.broadcast(node[1], x.shape)))
+    return leaky_relu(b, x, b.broadcast(node[1], x.shape))
 
 
 @operator("Gelu")
@@ -69,7 +65,7 @@ def swish(b: Builder, node: OnnxNode) -> Node:
 
 @activation("LeakyRelu")
 def _leaky_relu(b: Builder, x: Node, node: OnnxNode) -> Node:
-    return if_negative(b, x, b.mul(x, node.real("alpha", 0.01)))
+    return leaky_relu(b, x, node.real("alpha", 0.01))
 
 
 @activation("ThresholdedRelu")
@@ -79,13 +75,13 @@ def _thresholded_relu(b: Builder, x: Node, node: OnnxNode) -> Node:
 
 @activation("Elu")
 def _elu(b: Builder, x: Node, node: OnnxNode) -> Node:
-    return if_negative(b, x, b.mul(b.apply(fn.EXPM1, x), node.real("alpha", 1)))
+    return elu(b, x, node.real("alpha", 1))
 
 
 @activation("Selu")
 def _selu(b: Builder, x: Node, node: OnnxNode) -> Node:
-    negative = b.mul(b.apply(fn.EXPM1, x), node.real("alpha", 1.67326319217681884765625))
-    return b.mul(if_negative(b, x, negative), node.real("gamma", 1.05070102214813232421875))
+    unscaled = elu(b, x, node.real("alpha", 1.67326319217681884765625))
+    return b.mul(unscaled, node.real("gamma", 1.05070102214813232421875))
 
 
 @activation("Celu")
@@ -101,7 +97,7 @@ def _hard_sigmoid(b: Builder, x: Node, node: OnnxNode) -> Node:
 
 @activation("HardSwish")
 def _hard_swish(b: Builder, x: Node, node: OnnxNode) -> Node:
-    return b.mul(x, hard_sigmoid(b, x, 1 / 6, 0.5))
+    return hard_swish(b, x)
 
 
 @activation("Softplus")
@@ -116,7 +112,7 @@ def _softsign(b: Builder, x: Node, node: OnnxNode) -> Node:
 
 @activation("Mish")
 def _mish(b: Builder, x: Node, node: OnnxNode) -> Node:
-    return b.mul(x, b.apply(fn.TANH, soft_plus(b, x)))
+    return mish(b, x)
 
 
 @activation("Shrink")

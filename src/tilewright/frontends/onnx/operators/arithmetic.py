@@ -3,8 +3,7 @@
 import math
 from functools import partial, reduce
 
-import ml_dtypes
-
+from tilewright.frontends.common.quantization import convert
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
@@ -16,9 +15,7 @@ from tilewright.ir.dtypes import (
     FLOATS,
     I32,
     INTEGERS,
-    MINIFLOATS,
     UNSIGNED,
-    DType,
     bit_width,
     extremes,
     working_type,
@@ -161,15 +158,6 @@ def clip(b: Builder, node: OnnxNode) -> Node:
         elif (limit := node.optional(position)) is not None:
             x = b.apply(function, x, b.reshape(limit, ()))
     return x
-
-
-def convert(b: Builder, x: Node, dtype: DType, saturate: bool = True) -> Node:
-    """ONNX's cast: with `saturate`, what is too large for an 8-bit float becomes its largest."""
-    if dtype in MINIFLOATS and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        x = b.cast(x, working_type(x.dtype if x.dtype in FLOATS else dtype))
-        x = b.clamp(x, -largest, largest)
-    return b.cast(x, dtype)
 
 
 @operator("Cast", "CastLike")

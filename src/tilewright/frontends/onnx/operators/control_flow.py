@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.shapes import size_from
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import size_from
 from tilewright.frontends.onnx.registry import operator
 from tilewright.frontends.onnx.scope import Scope
 from tilewright.ir.builder import Builder, normal_axis

@@ -2,9 +2,9 @@
 
 import math
 
+from tilewright.frontends.common.selection import true_positions
+from tilewright.frontends.common.shapes import size_from
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.selection import true_positions
-from tilewright.frontends.onnx.operators.shapes import size_from
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder

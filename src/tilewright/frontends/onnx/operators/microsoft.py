@@ -8,8 +8,8 @@ from typing import Any
 from onnx.helper import make_attribute
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.norms import DEFAULT_EPSILON, scale_and_shift
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.norms import DEFAULT_EPSILON, scale_and_shift
 from tilewright.frontends.onnx.registry import OPERATORS, operator
 from tilewright.ir import composites
 from tilewright.ir import functions as fn

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.norms import scale_and_shift
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.heads import (
     Scores,
@@ -12,7 +13,6 @@ from tilewright.frontends.onnx.operators.heads import (
     split_heads,
 )
 from tilewright.frontends.onnx.operators.microsoft import add_all, microsoft, refuse_options
-from tilewright.frontends.onnx.operators.norms import scale_and_shift
 from tilewright.frontends.onnx.operators.quantization import multiply
 from tilewright.ir import composites
 from tilewright.ir import functions as fn

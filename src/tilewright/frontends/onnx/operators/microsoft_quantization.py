@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.quantization import spread
+from tilewright.frontends.common.sliding import channels_first, channels_last
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.microsoft import (
     add_all,
@@ -18,10 +20,8 @@ from tilewright.frontends.onnx.operators.quantization import (
     multiply,
     quantize,
     quantize_dynamically,
-    spread,
     zero_point,
 )
-from tilewright.frontends.onnx.operators.sliding import channels_first, channels_last
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis

@@ -1,10 +1,9 @@
 """Softmax and the normalisations, as raised ops wherever there is one."""
 
-from collections.abc import Sequence
-
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.norms import DEFAULT_EPSILON, lp_norm, moments, scale_and_shift
+from tilewright.frontends.common.selection import position_of
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.reductions import position_of
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import composites, ops
 from tilewright.ir import functions as fn
@@ -13,8 +12,6 @@ from tilewright.ir.dtypes import F32, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import product
-
-DEFAULT_EPSILON = float(F32.type(1e-5))
 
 
 def _softmax_axes(node: OnnxNode) -> tuple[int, ...]:
@@ -39,12 +36,6 @@ def hardmax(b: Builder, node: OnnxNode) -> Node:
     return b.reshape(b.cast(b.apply(fn.EQ, b.iota(rows.shape, axis), winner), x.dtype), x.shape)
 
 
-def scale_and_shift(b: Builder, x: Node, scale: Node, bias: Node | None) -> Node:
-    """`x * scale + bias`, in the type of `scale`."""
-    x = b.mul(b.cast(x, scale.dtype), b.broadcast(scale, x.shape))
-    return b.add(x, b.broadcast(bias, x.shape)) if bias else x
-
-
 def per_channel(b: Builder, values: Node, x: Node) -> Node:
     """A vector spread over `x`, whose channels are axis 1."""
     return b.broadcast(b.conform(values, x.shape[1:2]), x.shape, [1])
@@ -57,16 +48,10 @@ def layer_norm(b: Builder, node: OnnxNode) -> list[Node]:
     normal = b.emit(composites.LayerNorm(axes, epsilon), x)
     results = [scale_and_shift(b, normal, node[1], node.optional(2))]
     if len(node.outputs) > 1:
-        mean, variance = _moments(b, b.cast(x, working_type(x.dtype)), axes)
+        mean, variance = moments(b, b.cast(x, working_type(x.dtype)), axes)
         inverse = b.div(1, b.apply(fn.SQRT, b.add(variance, epsilon)))
         results += [b.cast(y, node.dtype("stash_type", F32)) for y in (mean, inverse)]
     return results
-
-
-def _moments(b: Builder, x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    mean = b.mean(x, axes, keep=True)
-    centred = b.sub(x, mean)
-    return mean, b.mean(b.mul(centred, centred), axes, keep=True)
 
 
 @operator("RMSNormalization")
@@ -102,7 +87,7 @@ def batch_norm(b: Builder, node: OnnxNode) -> list[Node]:
     running = []
     if node.flag("training_mode"):
         momentum, axes = node.real("momentum", 0.9), [0, *range(2, x.rank)]
-        current = [b.squeeze(moment, axes) for moment in _moments(b, x, axes)]
+        current = [b.squeeze(moment, axes) for moment in moments(b, x, axes)]
         for old, new in zip((mean, variance), current, strict=True):
             running.append(
                 b.cast(b.add(b.mul(old, momentum), b.mul(new, 1 - momentum)), node[3].dtype)
@@ -124,19 +109,10 @@ def mean_variance_norm(b: Builder, node: OnnxNode) -> Node:
     axes = normal_axes(node.integers("axes", [0, 2, 3]) or range(node[0].rank), node[0].rank)
 
     def normalise(x: Node) -> Node:
-        mean, variance = _moments(b, x, axes)
+        mean, variance = moments(b, x, axes)
         return b.div(b.sub(x, mean), b.add(b.apply(fn.SQRT, variance), node.real("epsilon", 1e-9)))
 
     return b.in_working_type(node[0], normalise)
-
-
-def lp_norm(b: Builder, x: Node, axes: Sequence[int], order: int, keep: bool = False) -> Node:
-    if order == 1:
-        return b.sum(b.apply(fn.ABS, x), axes, keep)
-    if order == 2:
-        return b.apply(fn.SQRT, b.sum(b.mul(x, x), axes, keep))
-    total = b.sum(b.apply(fn.POW, b.apply(fn.ABS, x), order), axes, keep)
-    return b.apply(fn.POW, total, 1 / order)
 
 
 @operator("LpNormalization")

@@ -1,8 +1,8 @@
 """Matrix products and determinants."""
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.selection import position_of
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.reductions import position_of
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder

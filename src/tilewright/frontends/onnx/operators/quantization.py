@@ -1,37 +1,17 @@
 """ONNX's quantised operators. Their products are taken on the integers themselves."""
 
+from tilewright.frontends.common.quantization import convert, spread
+from tilewright.frontends.common.sliding import channels_first
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.arithmetic import convert
-from tilewright.frontends.onnx.operators.convolution import convolve
-from tilewright.frontends.onnx.operators.sliding import channels_first
+from tilewright.frontends.onnx.operators.convolution import convolve_as
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
-from tilewright.ir.builder import Builder, normal_axis
+from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F32, FLOATS, I32, INTEGERS, U8, DType
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.quantization import Dequantize, Quantize, integer_conv, integer_matmul, scaled
-from tilewright.ir.sizes import ceil_div
-
-
-def spread(b: Builder, parameter: Node, x: Node, axis: int | None = None, block: int = 0) -> Node:
-    """A scale or a zero point with the rank of `x`.
-
-    It is one for the whole tensor, for each position along `axis`, or for each block along it.
-    """
-    if parameter.type.count == 1 or axis is None:
-        return b.reshape(parameter, (1,) * x.rank)
-    axis = normal_axis(axis, x.rank)
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if not block:
-        others = [i for i in range(x.rank) if i != axis]
-        return b.unsqueeze(b.conform(parameter, [length]), others)
-    expect(block > 0, f"its block size is {block}")
-    blocks = ceil_div(length, block)
-    parameter = b.unsqueeze(b.conform(parameter, (*before, blocks, *after)), [axis + 1])
-    repeated = b.broadcast(parameter, (*before, blocks, block, *after))
-    return b.slice(b.reshape(repeated, (*before, blocks * block, *after)), axis, 0, length)
 
 
 def zero_point(b: Builder, given: Node | None, dtype: DType) -> Node:
@@ -139,7 +119,7 @@ def _convolve_integers(
     b: Builder, node: OnnxNode, x: Node, x_zero: Node | None, w: Node, w_zero: Node | None
 ) -> Node:
     """The result has its channels last."""
-    plain = convolve(b, node, x, w, I32)
+    plain = convolve_as(b, node, x, w, I32)
     assert isinstance(plain.op, Conv)
     x, w = plain.operands
     x_zero = spread(b, zero_point(b, x_zero, x.dtype), x)

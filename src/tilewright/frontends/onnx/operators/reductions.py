@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tilewright.frontends.common.selection import position_of
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
@@ -49,16 +50,6 @@ def reduction(b: Builder, node: OnnxNode) -> Node:
         dtype = working_type(x.dtype) if x.dtype in FLOATS or name == "ReduceSumSquare" else F64
         result = b.cast(_WIDENED[name](b, b.cast(x, dtype), axes), x.dtype)
     return b.unsqueeze(result, axes) if node.flag("keepdims", True) else result
-
-
-def position_of(b: Builder, extreme: Combiner, x: Node, axis: int, last: bool = False) -> Node:
-    """Where along `axis` the first or last extreme element is. NaN beats every number."""
-    size = x.shape[axis]
-    found = b.apply(fn.EQ, x, b.reduce(extreme, x, [axis], keep=True))
-    if x.dtype in FLOATS:
-        found = b.apply(fn.OR, found, b.apply(fn.IS_NAN, x))
-    candidates = b.select(found, b.iota(x.shape, axis), 0 if last else size - 1)
-    return b.reduce(Combiner.MAXIMUM if last else Combiner.MINIMUM, candidates, [axis])
 
 
 @operator("ArgMax", "ArgMin")

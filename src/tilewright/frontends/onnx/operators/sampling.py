@@ -5,15 +5,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from tilewright.frontends.common.convolution import with_bias
+from tilewright.frontends.common.interpolation import RADIUS, filter_weight, narrowed, weighted
+from tilewright.frontends.common.shapes import natural_sizes, size_from
+from tilewright.frontends.common.sliding import channels_first
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.convolution import with_bias
-from tilewright.frontends.onnx.operators.interpolation import (
-    RADIUS,
-    filter_weight,
-    narrowed,
-    weighted,
-)
-from tilewright.frontends.onnx.operators.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.operators.slicing import reflected
 from tilewright.frontends.onnx.operators.sliding import slides
 from tilewright.frontends.onnx.registry import operator
@@ -203,4 +199,4 @@ def deform_conv(b: Builder, node: OnnxNode) -> Node:
     columns = b.reshape(samples, (n, groups, w.shape[1] * taps, product(counts)))
     y = b.matmul(b.reshape(w, (groups, w.shape[0] // groups, w.shape[1] * taps)), columns, dtype)
     y = b.move_axis(b.reshape(y, (n, w.shape[0], *counts)), 1, -1)
-    return with_bias(b, y, node.optional(3), x.dtype)
+    return channels_first(b, with_bias(b, y, node.optional(3), x.dtype))

@@ -1,8 +1,8 @@
 """Operators that pick elements by their values. Most give a size that is bound during the run."""
 
+from tilewright.frontends.common.selection import position_of, true_positions, true_ranks
+from tilewright.frontends.common.shapes import natural_sizes
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.reductions import position_of
-from tilewright.frontends.onnx.operators.shapes import natural_sizes
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
@@ -15,19 +15,6 @@ from tilewright.ir.sizes import product
 
 def _flat(b: Builder, x: Node) -> Node:
     return b.reshape(x, [x.type.count])
-
-
-def _ranks(b: Builder, mask: Node) -> Node:
-    """For each element of a boolean vector, the number of the last true one up to it."""
-    return b.sub(b.emit(ops.Scan(Combiner.SUM, 0), b.cast(mask, I64)), 1)
-
-
-def true_positions(b: Builder, mask: Node) -> Node:
-    """Where a boolean vector is true, in order."""
-    (count,) = b.read_sizes(b.sum(b.cast(mask, I64), [0]), signed=False)
-    slots = b.select(mask, _ranks(b, mask), count)  # The false ones share a spare slot.
-    packed = b.scatter(b.full([count + 1], 0, I64), [slots], b.iota(mask.shape, 0))
-    return b.slice(packed, 0, 0, count)
 
 
 @operator("NonZero")
@@ -95,7 +82,7 @@ def unique(b: Builder, node: OnnxNode) -> list[Node]:
     starts = true_positions(b, is_start)
     firsts = b.take(order, starts, 0)
     counts = b.sub(b.slice(b.pad(starts, [0], [1], size), 0, 1, starts.shape[0]), starts)
-    inverse = b.scatter(position, [order], _ranks(b, is_start))
+    inverse = b.scatter(position, [order], true_ranks(b, is_start))
     if not node.flag("sorted", True):
         arrival = b.emit(ops.ArgSort(0, False), firsts)
         firsts, counts = b.take(firsts, arrival, 0), b.take(counts, arrival, 0)

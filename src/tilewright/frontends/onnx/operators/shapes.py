@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder, run_time_symbol
-from tilewright.ir.dtypes import BOOL, I64
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import (
     Expr,
@@ -116,13 +117,6 @@ def transpose(b: Builder, node: OnnxNode) -> Node:
     return b.transpose(node[0], node.integers("perm", range(node[0].rank)[::-1]))
 
 
-def natural_sizes(b: Builder, sizes: Sequence[Size]) -> list[Size]:
-    """`sizes`, checked not to be negative."""
-    for size in sizes:
-        b.require_at_most(0, size, "a shape holds the negative size <1>")
-    return [b.simplified(maximum(size, 0)) for size in sizes]
-
-
 def abbreviated(b: Builder, size: Size) -> Size:
     """A new symbol for a sum of run-time sizes, as products of such sums get very long.
 
@@ -133,11 +127,6 @@ def abbreviated(b: Builder, size: Size) -> Size:
     symbol = run_time_symbol()
     b.emit(ops.BindSize(symbol), b.sizes(size))
     return symbol
-
-
-def size_from(b: Builder, scalar: Node) -> Size:
-    """A computed scalar as a size: truncated, and 0 if it is negative."""
-    return b.read_sizes(b.maximum(b.cast(scalar, I64), 0), signed=False)[0]
 
 
 @operator("Expand")
@@ -153,13 +142,6 @@ def tile(b: Builder, node: OnnxNode) -> Node:
     pairs = list(zip(repeats, x.shape, strict=True))
     spread = b.broadcast(x, [n for pair in pairs for n in pair], range(1, 2 * x.rank, 2))
     return b.reshape(spread, [product(pair) for pair in pairs])
-
-
-def repeat(b: Builder, x: Node, axis: int, times: Size) -> Node:
-    """Each element along `axis`, `times` in a row."""
-    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    spread = b.broadcast(b.unsqueeze(x, [axis + 1]), (*before, size, times, *after))
-    return b.reshape(spread, (*before, size * times, *after))
 
 
 @operator("DepthToSpace")

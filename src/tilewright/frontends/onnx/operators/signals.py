@@ -2,8 +2,8 @@
 
 import math
 
+from tilewright.frontends.common.shapes import natural_sizes
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import natural_sizes
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir import ops

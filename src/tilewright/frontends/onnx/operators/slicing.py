@@ -1,9 +1,8 @@
 """Operators that cut, join and pad along axes."""
 
-from collections.abc import Sequence
-
+from tilewright.frontends.common.shapes import natural_sizes, pad_or_crop
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import abbreviated, natural_sizes
+from tilewright.frontends.onnx.operators.shapes import abbreviated
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
@@ -73,17 +72,6 @@ def slice_(b: Builder, node: OnnxNode) -> Node:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         x = _slice_axis(b, x, normal_axis(axis, x.rank), start, end, step)
     return x
-
-
-def pad_or_crop(
-    b: Builder, x: Node, before: Sequence[Size], after: Sequence[Size], fill: Node | float = 0
-) -> Node:
-    """Pads with a constant, and crops where an amount is negative."""
-    padded = b.pad(x, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], fill)
-    for axis, (front, size, back) in enumerate(zip(before, x.shape, after, strict=True)):
-        (length,) = natural_sizes(b, [front + size + back])
-        padded = b.slice(padded, axis, maximum(-front, 0), length)
-    return padded
 
 
 def reflected(b: Builder, position: Node, size: Size, repeat_edge: bool = False) -> Node:

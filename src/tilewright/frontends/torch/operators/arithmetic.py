@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tilewright.frontends.onnx.operators.activations import if_negative
+from tilewright.frontends.common.activations import if_negative, leaky_relu
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.frontends.torch.tensors import element_type
 from tilewright.ir import composites
@@ -154,7 +154,7 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "fmax": lambda b, x, y: b.maximum(_unless_nan(b, x, y), _unless_nan(b, y, x)),
     "fmin": lambda b, x, y: b.minimum(_unless_nan(b, x, y), _unless_nan(b, y, x)),
     "hardtanh": Builder.clamp,
-    "leaky_relu": lambda b, x, slope: if_negative(b, x, b.mul(x, slope)),
+    "leaky_relu": leaky_relu,
     "log10": lambda b, x: b.div(b.apply(fn.LOG, x), math.log(10)),
     "log2": lambda b, x: b.div(b.apply(fn.LOG, x), math.log(2)),
     "reciprocal": lambda b, x: b.div(1, x),

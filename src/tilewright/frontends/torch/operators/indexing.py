@@ -3,7 +3,7 @@
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.operators.selection import true_positions
+from tilewright.frontends.common.selection import true_positions
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.ir import functions as fn
 from tilewright.ir import ops

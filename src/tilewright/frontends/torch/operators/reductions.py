@@ -3,8 +3,8 @@
 import math
 from typing import Any, TypeAlias
 
-from tilewright.frontends.onnx.operators.norms import lp_norm
-from tilewright.frontends.onnx.operators.reductions import position_of
+from tilewright.frontends.common.norms import lp_norm
+from tilewright.frontends.common.selection import position_of
 from tilewright.frontends.torch.operators.indexing import as_vector
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.ir import functions as fn

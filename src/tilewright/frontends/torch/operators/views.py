@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.operators.slicing import pad_or_crop
+from tilewright.frontends.common.shapes import pad_or_crop
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.frontends.torch.tensors import memory_order
 from tilewright.ir import functions as fn

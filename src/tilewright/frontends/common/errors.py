@@ -1,0 +1,35 @@
+"""How a reader refuses a model, and says where the fault lies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright.errors import Error
+from tilewright.ir.graph import Node
+from tilewright.ir.sizes import bounds
+
+MAX_BYTES = 1 << 56
+
+_MALFORMED = (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError)
+
+
+@contextmanager
+def located(place: str, *malformed: type[Exception]) -> Iterator[None]:
+    """Puts `place` before any error's message.
+
+    Operators take for granted what the format requires of a node, such as a stride for each axis.
+    A node that breaks this trips one of Python's own errors, or a library's among `malformed`,
+    which is as much the model's fault.
+    """
+    faults = _MALFORMED + malformed
+    try:
+        yield
+    except Error as error:
+        error.args = (f"{place}: {error}",)
+        raise
+    except faults as error:
+        raise Error(f"{place}: it is malformed ({error})") from error
+
+
+def require_storable(result: Node) -> None:
+    if bounds(result.type.nbytes)[0] >= MAX_BYTES:
+        raise Error(f"its result {result.type} is too large for any machine")
