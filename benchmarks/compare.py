@@ -85,6 +85,21 @@ def measure(row, arguments):
     return speed
 
 
+def chart(speeds):
+    """Bars from 0, with a line where the peer stands."""
+    left, scale, bottom = 170, 420 / max(*speeds.values(), 1), 30 + 22 * len(speeds)
+    parts = [f'<rect width="640" height="{bottom + 10}" fill="white"/>']
+    for i, (row, speed) in enumerate(speeds.items()):
+        y, end = 30 + 22 * i, left + speed * scale
+        parts.append(f'<text x="{left - 8}" y="{y + 13}" text-anchor="end">{row}</text>')
+        parts.append(f'<path d="M{left} {y}H{end:.0f}v17H{left}z" fill="#8fb8de"/>')
+        parts.append(f'<text x="{max(end, left + scale) + 5:.0f}" y="{y + 13}">{speed:.2f}×</text>')
+    parts.append(f'<path d="M{left + scale:.0f} 24V{bottom}" stroke="black"/>')
+    parts.append(f'<text x="{left + scale:.0f}" y="18" text-anchor="middle">the faster peer</text>')
+    size = f'width="640" height="{bottom + 10}" font-family="sans-serif" font-size="12"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW")
@@ -93,11 +108,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--pinned", action="store_true", help="compare with pinned sizes instead")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
     parser.add_argument("--target", default="host")
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER)
     arguments = parser.parse_args()
-    peak = peak_flops(arguments.threads)
-    print(f"{arguments.threads} threads; measured f32 FMA peak {peak / 1e9:.0f} GFLOP/s\n")
     engines = ["tilewright", *(["pinned"] if arguments.pinned else arguments.peers)]
     headings = [
         "row",
@@ -108,11 +122,11 @@ def main():
         "first result s",
     ]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
-    speeds = [
-        measure(row, arguments)
-        for row in arguments.rows or (OTHER_ROWS if arguments.others else ROWS)
-    ]
-    mean, lowest = statistics.geometric_mean(speeds), min(speeds)
+    rows = arguments.rows or (OTHER_ROWS if arguments.others else ROWS)
+    speeds = {row: measure(row, arguments) for row in rows}
+    if arguments.chart:
+        arguments.chart.write_text(chart(speeds), "utf-8")
+    mean, lowest = statistics.geometric_mean(speeds.values()), min(speeds.values())
     print(f"\nAgainst the faster peer: geometric mean {mean:.2f}×, lowest {lowest:.2f}×")
 
 
