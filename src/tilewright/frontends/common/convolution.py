@@ -12,12 +12,7 @@ from tilewright.frontends.common.shapes import pad_or_crop
 from tilewright.frontends.common.sliding import Geometry, Slide
 from tilewright.ir import composites
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    I64,
-    Array,
-    DType,
-    working_type,
-)
+from tilewright.ir.dtypes import I64, Array, DType, working_type
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, maximum, product
 

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    F32,
-)
+from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
 
 DEFAULT_EPSILON = float(F32.type(1e-5))

@@ -7,11 +7,7 @@ from tilewright.frontends.common.sliding import Slide
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder, Operand
-from tilewright.ir.dtypes import (
-    DType,
-    extremes,
-    working_type,
-)
+from tilewright.ir.dtypes import DType, extremes, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Shape, Size

@@ -3,12 +3,7 @@
 import ml_dtypes
 
 from tilewright.ir.builder import Builder, normal_axis
-from tilewright.ir.dtypes import (
-    FLOATS,
-    MINIFLOATS,
-    DType,
-    working_type,
-)
+from tilewright.ir.dtypes import FLOATS, MINIFLOATS, DType, working_type
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import ceil_div
 

@@ -16,12 +16,7 @@ from tilewright.frontends.common.interpolation import (
 from tilewright.frontends.common.shapes import repeat, size_from
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    F64,
-    FLOATS,
-    I64,
-    working_type,
-)
+from tilewright.ir.dtypes import F64, FLOATS, I64, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Size
 

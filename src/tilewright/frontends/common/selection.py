@@ -3,10 +3,7 @@
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    FLOATS,
-    I64,
-)
+from tilewright.ir.dtypes import FLOATS, I64
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    I64,
-)
+from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Size, maximum
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.arithmetic import atan2, copysign, truncate
 from tilewright.frontends.mlir.syntax import Operation, bit_width, integer_type
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
@@ -17,11 +18,8 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import (
     ALL,
     BOOL,
-    F64,
     FLOATS,
     I8,
-    I32,
-    I64,
     INTEGERS,
     U8,
     DType,
@@ -126,34 +124,10 @@ def _ignoring_nan(function: Function) -> Formula:
     return compute
 
 
-def _is_negative(b: Builder, x: Node) -> Node:
-    """The sign bit of an f32 or f64, which zeros have too."""
-    return b.apply(fn.LT, bitcast(b, x, I64 if x.dtype == F64 else I32), 0)
-
-
-def _copysign(b: Builder, x: Node, sign: Node) -> Node:
-    size = b.apply(fn.ABS, x)
-    return b.select(_is_negative(b, sign), b.apply(fn.NEG, size), size)
-
-
-def _truncate(b: Builder, x: Node) -> Node:
-    return b.select(b.apply(fn.LT, x, 0), b.apply(fn.CEIL, x), b.apply(fn.FLOOR, x))
-
-
 def _round_away(b: Builder, x: Node) -> Node:
     size = b.apply(fn.ABS, x)
     whole = b.apply(fn.FLOOR, size)
-    return _copysign(b, b.add(whole, b.cast(b.apply(fn.LE, 0.5, b.sub(size, whole)), x.dtype)), x)
-
-
-def _atan2(b: Builder, y: Node, x: Node) -> Node:
-    rise, run = b.apply(fn.ABS, y), b.apply(fn.ABS, x)
-    # 0/0 counts as 0, and inf/inf as 1.
-    slope = b.select(
-        b.apply(fn.EQ, rise, run), b.cast(b.cast(run, BOOL), x.dtype), b.div(rise, run)
-    )
-    angle = b.apply(fn.ATAN, slope)
-    return _copysign(b, b.select(_is_negative(b, x), b.sub(math.pi, angle), angle), y)
+    return copysign(b, b.add(whole, b.cast(b.apply(fn.LE, 0.5, b.sub(size, whole)), x.dtype)), x)
 
 
 def _integer_power(b: Builder, x: Node, power: Node) -> Node:
@@ -208,14 +182,14 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "math.fpowi": ScalarOp(2, BITS, _integer_power),
     "math.roundeven": _float(fn.ROUND),
     "math.round": _unrounded(_round_away),
-    "math.trunc": _float(_truncate),
-    "math.copysign": _unrounded(_copysign, 2),
-    "math.atan2": _unrounded(_atan2, 2),
+    "math.trunc": _float(truncate),
+    "math.copysign": _unrounded(copysign, 2),
+    "math.atan2": _unrounded(atan2, 2),
     "math.fma": _unrounded(lambda b, x, y, z: b.add(b.mul(x, y), z), 3),
     "math.clampf": _float(lambda b, x, low, high: b.maximum(b.minimum(x, high), low), 3),
     "math.rsqrt": _unrounded(lambda b, x: b.div(1, b.apply(fn.SQRT, x))),
     "math.cbrt": _unrounded(
-        lambda b, x: _copysign(b, b.apply(fn.POW, b.apply(fn.ABS, x), 1 / 3), x)
+        lambda b, x: copysign(b, b.apply(fn.POW, b.apply(fn.ABS, x), 1 / 3), x)
     ),
     "math.exp2": _unrounded(lambda b, x: b.apply(fn.POW, 2, x)),
     "math.log2": _unrounded(lambda b, x: b.div(b.apply(fn.LOG, x), math.log(2))),

@@ -16,10 +16,7 @@ from tilewright.frontends.common.shapes import natural_sizes, size_from
 from tilewright.frontends.common.sliding import Geometry
 from tilewright.frontends.onednn.call import Call, kind
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import (
-    F32,
-    working_type,
-)
+from tilewright.ir.dtypes import F32, working_type
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, known_le
 

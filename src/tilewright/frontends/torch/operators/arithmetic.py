@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.frontends.common.activations import if_negative, leaky_relu
+from tilewright.frontends.common.arithmetic import atan2, copysign, truncate
 from tilewright.frontends.torch.registry import Call, lowers, typed
 from tilewright.frontends.torch.tensors import element_type
 from tilewright.ir import composites
@@ -109,7 +110,7 @@ def round_to_decimals(b: Builder, call: Call, x: Node, decimals: int) -> Node:
 
 
 def _truncate(b: Builder, x: Node) -> Node:
-    return b.select(b.apply(fn.LT, x, 0), _apply(b, fn.CEIL, x), _apply(b, fn.FLOOR, x))
+    return truncate(b, x) if x.dtype in FLOATS else x
 
 
 def _sign(b: Builder, x: Node) -> Node:
@@ -123,32 +124,13 @@ def _elu(b: Builder, x: Node, alpha: Node, scale: Node, input_scale: Node) -> No
     return b.mul(if_negative(b, x, negative), scale)
 
 
-def _is_signed(b: Builder, x: Node) -> Node:
-    """True for -0.0 too, whose reciprocal is negative."""
-    return b.apply(fn.LT, b.minimum(x, b.div(1, x)), 0)
-
-
-def _copy_sign(b: Builder, x: Node, sign: Node) -> Node:
-    magnitude = b.apply(fn.ABS, x)
-    return b.select(_is_signed(b, sign), b.apply(fn.NEG, magnitude), magnitude)
-
-
 def _unless_nan(b: Builder, x: Node, otherwise: Node) -> Node:
     return b.select(b.apply(fn.EQ, x, x), x, otherwise)
 
 
-def _atan2(b: Builder, y: Node, x: Node) -> Node:
-    rise, run = b.apply(fn.ABS, y), b.apply(fn.ABS, x)
-    slope = b.select(
-        b.apply(fn.EQ, rise, run), b.cast(b.cast(rise, BOOL), y.dtype), b.div(rise, run)
-    )
-    angle = b.apply(fn.ATAN, slope)
-    return _copy_sign(b, b.select(_is_signed(b, x), b.sub(math.pi, angle), angle), y)
-
-
 _FORMULAS: dict[str, Callable[..., Node]] = {
-    "atan2": _atan2,
-    "copysign": _copy_sign,
+    "atan2": atan2,
+    "copysign": copysign,
     "elu": _elu,
     "exp2": lambda b, x: b.apply(fn.POW, 2, x),
     "fmax": lambda b, x, y: b.maximum(_unless_nan(b, x, y), _unless_nan(b, y, x)),
