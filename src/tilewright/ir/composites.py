@@ -4,6 +4,7 @@ The interpreter, the minimal pipeline and most kernels see only that decompositi
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -163,6 +164,17 @@ class Guard(IntEnum):
         return self.name.lower()
 
 
+def _mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> Node:
+    """Applies a function of scalars to whole tensors."""
+    values = dict(zip(function.inputs, [x, *extras], strict=True))
+    for node in function.nodes()[len(values) :]:
+        if isinstance(node.op, Constant):
+            values[node] = b.broadcast(b.emit(node.op), x.shape)
+        else:
+            values[node] = b.emit(node.op, *(values[operand] for operand in node.operands))
+    return values[function.outputs[0]]
+
+
 @dataclass(frozen=True)
 class Attention(Composite):
     """`attention(q, k, v, *extras)` is `softmax(score(q @ kᵀ, *extras)) @ v`.
@@ -173,11 +185,16 @@ class Attention(Composite):
     `score` is a pointwise function of scalars that holds the scale, masks and soft cap just as
     the model wrote them. The product has the dtype of its first input. Each extra has the shape
     of the scores, usually by broadcast.
+
+    `reweigh`, if there is one, is such a function of each probability, as a quantisation is. It
+    follows the guard, and takes the probability rounded to the dtype of its first input. Its
+    other inputs are the last operands, which are `[*batch, 1, 1]`.
     """
 
     score: Graph
     dtype: DType
     guarded: Guard = Guard.NONE
+    reweigh: Graph | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         q, k, v, *extras = operands
@@ -186,21 +203,23 @@ class Attention(Composite):
         expect(valid and k.shape[:-1] == v.shape[:-1], f"no attention of {q}, {k} and {v}")
         scores = (*q.shape[:-1], k.shape[-2])
         wanted = [TensorType(x.dtype, scores) for x in self.score.inputs[1:]]
-        expect(extras == wanted, f"the scores take {wanted}, not {extras}")
+        if self.reweigh:
+            wanted += [TensorType(x.dtype, (*q.shape[:-2], 1, 1)) for x in self.reweigh.inputs[1:]]
+        expect(extras == wanted, f"the extras must be {wanted}, not {extras}")
         return TensorType(self.dtype, (*q.shape[:-1], v.shape[-1]))
 
     def adjusted(self, b: Builder, product: Node, *extras: Node) -> Node:
         """Applies `score` to whole tensors."""
-        values = dict(zip(self.score.inputs, [product, *extras], strict=True))
-        for node in self.score.nodes()[len(values) :]:
-            if isinstance(node.op, Constant):
-                values[node] = b.broadcast(b.emit(node.op), product.shape)
-            else:
-                values[node] = b.emit(node.op, *(values[x] for x in node.operands))
-        return values[self.score.outputs[0]]
+        return _mapped(b, self.score, product, *extras)
+
+    def split_extras(self, extras: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
+        """Those of `score`, and those of `reweigh`."""
+        count = len(self.score.inputs) - 1
+        return extras[:count], extras[count:]
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
-        q, k, v, *extras = operands
+        q, k, v = operands[:3]
+        extras, parameters = self.split_extras(operands[3:])
         product = b.matmul(q, b.move_axis(k, -1, -2), self.score.inputs[0].dtype)
         scores = self.adjusted(b, product, *extras)
         weights = Softmax((q.rank - 1,)).formula(b, b.cast(scores, working_type(scores.dtype)))
@@ -209,6 +228,10 @@ class Attention(Composite):
         elif self.guarded == Guard.MASKED_ROW:
             largest = b.reduce(Combiner.MAXIMUM, scores, [-1], keep=True)
             weights = b.select(b.apply(fn.EQ, largest, -math.inf), 0, weights)
+        if self.reweigh:
+            weights = b.cast(weights, self.reweigh.inputs[0].dtype)
+            spread = (b.broadcast(x, weights.shape) for x in parameters)
+            weights = _mapped(b, self.reweigh, weights, *spread)
         return b.matmul(weights, v, self.dtype)
 
 

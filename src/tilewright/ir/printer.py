@@ -35,7 +35,7 @@ def _format_op(node: Node, names: dict[Node, str]) -> str:
     arguments = [names[operand] for operand in node.operands]
     for key, value in node.op.attributes().items():
         implied = isinstance(value, Graph | Function | TensorType) or key in ("shape", "dtype")
-        if not implied:
+        if not implied and value is not None:
             arguments.append(f"{key}={_format_attribute(value)}")
     call = f"{node.op.name}({', '.join(arguments)})"
     return call if node.type is NOTHING else f"{call} : {node.type}"

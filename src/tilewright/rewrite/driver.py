@@ -12,7 +12,8 @@ from functools import cache
 from typing import TypeAlias
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.graph import Graph, Node, Op, merge_sources
+from tilewright.ir.graph import Graph, Node, Op, Sources, merge_sources
+from tilewright.ir.ops import Broadcast, View
 
 Rewrite: TypeAlias = Callable[[Builder, Node], Node | None]
 
@@ -89,17 +90,22 @@ def _try(graph: Graph, rule: Rule, node: Node) -> list[Node] | None:
     changed = graph.replace(node, new)
     created = graph.sweep()
     if new in created:
-        new.sources = merge_sources([*(x.sources for x in erased(graph, operands)), new.sources])
+        new.sources = merge_sources([absorbed_sources(graph, operands), new.sources])
     return [*created, *changed]
 
 
-def erased(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
-    """Those of `nodes` and their producers that a rewrite has just absorbed, producers first."""
-    found: dict[Node, None] = {}
-    stack = list(nodes)
+def absorbed_sources(graph: Graph, nodes: Sequence[Node]) -> Sources:
+    """The sources of those of `nodes` and their producers that were just erased, producers first.
+
+    A broadcast and the views under it do not count. They do no work, and all the ops that spread
+    one operand share them, under the name of the first.
+    """
+    found: dict[tuple[Node, bool], None] = {}
+    stack = [(node, False) for node in nodes]
     while stack:
-        node = stack.pop()
-        if node.operands and node not in graph and node not in found:
-            found[node] = None
-            stack += node.operands
-    return list(reversed(found))
+        node, spread = stack.pop()
+        spread = isinstance(node.op, Broadcast) or (spread and isinstance(node.op, View))
+        if node.operands and node not in graph and (node, spread) not in found:
+            found[node, spread] = None
+            stack += [(x, spread) for x in node.operands]
+    return merge_sources(node.sources for node, spread in reversed(found) if not spread)

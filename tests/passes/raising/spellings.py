@@ -268,6 +268,8 @@ def guarded(s, weights, scores, axis):
         "none_visible": none_visible,
         "max": lambda: unless(s.apply(fn.EQ, over_row(Combiner.MAXIMUM, scores), -math.inf)),
     }
+    if s.flaw == "guard value":  # Any value in place of a NaN is a function of the probability.
+        del ways["nan"], ways["unequal"]
     return s.either(**ways) if s.flaw == "guard value" or s.pick(True, False) else weights
 
 
@@ -306,7 +308,7 @@ def attention(s):
     weights = s.cast(guarded(s, weights, scores, axis), v.dtype)
     weights = swapped(weights) if layout == "transposed" else weights
     weights = s.reshape(weights, (*lead, queries, keys))
-    weights = s.mul(weights, weights) if s.flaw == "squared" else weights
+    weights = s.mul(weights, s.input(v.dtype, [keys])) if s.flaw == "gated" else weights
     return s.either(
         plain=lambda: s.matmul(weights, v),
         folded=lambda: s.matmul(folded(weights), folded(v)),
@@ -334,7 +336,7 @@ FAMILIES = {
     tanh_gelu: ("gelu", ["cubic", "half", "one", "tensor"]),
     silu: ("silu", ["slope", "tensor"]),
     rotary: ("rotary", ["offset", "sign", "swapped"]),
-    attention: ("attention", ["axis", "squared", "guard value", "guard test"]),
+    attention: ("attention", ["axis", "gated", "guard value", "guard test"]),
     late_division_attention: ("attention", ["sum tensor", "sum start"]),
 }
 """The op that each generator spells, and its flaws."""

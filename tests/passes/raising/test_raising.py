@@ -13,10 +13,9 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Composite, Guard, Softmax
-from tilewright.ir.dtypes import F16, F32, F64, I8, I32, MINIFLOATS
+from tilewright.ir.dtypes import F16, F32, F64, I8, I32
 from tilewright.ir.functions import Combiner
 from tilewright.ir.interpreter import interpret
-from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.ir.sizes import Symbol
 from tilewright.passes.unify import unify_sizes
 
@@ -288,25 +287,6 @@ def test_the_guard_of_a_row_with_one_key(fill, expected):
 
     result = run(build, [[1, 2], [3, 4]], [[1, 2]], [[5, 5]], [fill], counts={"attention": 1})
     np.testing.assert_array_equal(result, np.full((2, 2), expected))
-
-
-def test_quantised_probabilities_are_a_near_miss():
-    b = Builder()
-    q, k, v = operands(b)
-    weights = softmax(b, scores_of(b, q, k))
-    parameters = [b.full([1] * weights.rank, *given) for given in ((1 / 64, F32), (0, I8))]
-    weights = b.emit(Dequantize(), b.emit(Quantize(), weights, *parameters), *parameters)
-    _, counts, remarks = checked(b, b.matmul(weights, v))
-    assert "attention" not in counts
-    assert "quantised" in missed(remarks)[0]
-
-
-@pytest.mark.parametrize("dtype", [F16, MINIFLOATS[0]])
-def test_probabilities_that_are_rounded_on_purpose_stay_rounded(dtype):
-    b = Builder()
-    q, k, v = operands(b)
-    weights = b.cast(b.cast(softmax(b, scores_of(b, q, k)), dtype), F32)
-    assert checked(b, b.matmul(weights, v))[1] == {"softmax": 1}
 
 
 def test_scores_that_mix_their_elements_are_no_attention():

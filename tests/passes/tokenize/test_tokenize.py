@@ -138,3 +138,34 @@ def test_an_exposed_transpose_runs_before_the_siblings_that_read_it():
     first, second = (b.matmul(x, b.transpose(b.input(F32, [5, 4]), [1, 0])) for _ in range(2))
     target = replace(find_target("host"), absorbs_transpose=absorbs_nothing)
     assert kinds(b, b.sum(first, [1]), second, target=target).count("transpose") == 2
+
+
+def attention_layers(count):
+    """They share a mask and a divisor, and each node is named for its layer."""
+    b = Builder()
+    x, mask = b.input(F32, [2, 3, N, 8]), b.input(F32, [2, 1, N, N])
+    mask = Builder(b.graph, ("mask",)).apply(fn.TANH, mask)
+    for layer in range(count):
+
+        def named(name, layer=layer):
+            return Builder(b.graph, (f"{layer}/{name}",))
+
+        packed = named("project").matmul(x, weights(b, 8, 24))
+        q, k, v = (named("split").slice(packed, 3, start, 8) for start in (0, 8, 16))
+        scores = named("div").div(named("product").matmul(q, b.move_axis(k, 2, 3)), 3)
+        scores = named("add").add(mask, scores)
+        x = named("weigh").matmul(named("softmax").emit(Softmax((3,)), scores), v)
+    launched = assert_runs_right(program_of(b, x), SIZES, tolerance=1e-3).launched
+    return [(node, launch) for node, launch in launched if node.op.kind == "attention"]
+
+
+def test_a_kernel_names_only_the_nodes_whose_work_it_does():
+    steps = ["split", "product", "div", "add", "softmax", "weigh"]
+    assert [set(node.sources) for node, _ in attention_layers(3)] == [
+        {f"{layer}/{step}" for step in steps} for layer in range(3)
+    ]
+
+
+def test_equal_bodies_agree_wherever_their_operands_were_made():
+    first, second, third = (launch.function for _, launch in attention_layers(3))
+    assert first == second == third

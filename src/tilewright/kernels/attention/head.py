@@ -8,10 +8,10 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Guard
 from tilewright.ir.dtypes import F32, working_type
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index
 from tilewright.ir.sizes import Size
-from tilewright.kernels import pointwise, vector_math
+from tilewright.kernels import formats, pointwise, vector_math
 from tilewright.kernels.matrices import Matrix, Span
 from tilewright.kernels.task import Task
 from tilewright.vector.ir import Type, Value
@@ -27,7 +27,10 @@ class Head:
     def __post_init__(self) -> None:
         assert isinstance(self.node.op, Attention)
         self.op = self.node.op
-        self.q, self.k, self.v, *self.extras = map(self.matrix, self.node.operands)
+        self.q, self.k, self.v = map(self.matrix, self.node.operands[:3])
+        extras, parameters = self.op.split_extras(self.node.operands[3:])
+        self.extras = [self.matrix(x) for x in extras]
+        self.parameters = [self.element(self.matrix(x), 0, 0) for x in parameters]
         self.dtype = working_type(self.node.dtype)
 
     def matrix(self, node: Node) -> Matrix:
@@ -44,9 +47,16 @@ class Head:
         self.task.elements.store(value, scratch, offset, self.dtype)
 
     def score(self, product: Value, extras: Sequence[Value]) -> Value:
-        b, graph = self.task.b, self.op.score
-        product = b.convert(product, working_type(graph.inputs[0].dtype))
-        values = dict(zip(graph.inputs, [product, *extras], strict=True))
+        product = self.task.b.convert(product, working_type(self.op.score.inputs[0].dtype))
+        return self._call(self.op.score, product, *extras)
+
+    def reweighed(self, probability: Value) -> Value:
+        assert self.op.reweigh
+        rounded = formats.cast(self.task.b, probability, self.op.reweigh.inputs[0].dtype)
+        return self._call(self.op.reweigh, rounded, *self.parameters)
+
+    def _call(self, graph: Graph, *arguments: Value) -> Value:
+        b, values = self.task.b, dict(zip(graph.inputs, arguments, strict=True))
         for node in graph.nodes()[len(values) :]:
             if isinstance(node.op, ops.Constant):
                 values[node] = pointwise.constant(b, node)

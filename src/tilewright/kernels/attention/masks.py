@@ -4,6 +4,8 @@ That is half of causal attention, and all of the padding. Nothing here knows how
 a position is masked if its score is hopeless whatever the product.
 """
 
+import math
+
 from tilewright.ir.dtypes import BOOL, I64
 from tilewright.ir.sizes import Size
 from tilewright.kernels.attention.head import Head
@@ -13,6 +15,13 @@ from tilewright.vector.ir import Type, Value
 ANY_PRODUCT = 1e30
 HOPELESS = -1e38
 """Floats are so far apart here that any higher score leaves this one a weight of exactly 0."""
+
+
+def _masked_keys_add_nothing(head: Head) -> Value:
+    """Their probability is 0, or NaN along with their whole row, and `reweigh` may change both."""
+    b = head.task.b
+    of_zero, of_nan = (head.reweighed(b.constant(x, Type(head.dtype))) for x in (0, math.nan))
+    return b.compare("eq", of_zero, 0) & (b.compare("eq", of_nan, 0) | b.is_nan(of_nan))
 
 
 def keys_needed(head: Head) -> Size:
@@ -44,6 +53,8 @@ def keys_needed(head: Head) -> Size:
         lambda: [is_masked(first + count - 1, b.let(keys - 1, keys))],
         lambda: [b.constant(False, Type(BOOL))],
     )
+    if head.op.reweigh:
+        worth_looking &= _masked_keys_add_nothing(head)
     (end,) = b.branch(
         worth_looking, lambda: b.fold_each(count, [b.constant(0)], widen), lambda: [b.size(keys)]
     )

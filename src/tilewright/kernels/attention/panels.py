@@ -75,8 +75,7 @@ class _Panel:
         room = task.scratch(dtype, depth * width)
         queries = stage_panel(task, head.q.flipped, (0, depth), head.queries, room, width, dtype)
         with task.b.each(self.key_blocks.count) as number:
-            keys = self.key_blocks.span(task.b, number)
-            block = task.b.at(self.scores, keys[0] * width, dtype)
+            block, keys = self._block(number)
             k = left_block(task, head.k, keys, (0, depth), (self.most_keys, depth), dtype)
             multiply(task, k, queries, block, dtype, keys[1], depth, 0)
             readers = [self._reader(extra.flipped, keys) for extra in head.extras]
@@ -95,38 +94,55 @@ class _Panel:
             return lambda key, lane: task.elements.load(copy, key * self.width + lane, dtype)
         return lambda key, lane: head.element(extra, keys[0] + key, head.queries[0] + lane)
 
-    def weigh(self) -> Value:
-        """Gives the transposed result. It is normalised last, which takes the fewest products."""
-        head, task, dtype, width, features = (
-            self.head,
-            self.task,
-            self.dtype,
-            self.width,
-            self.head.v.columns,
-        )
-        weighted = task.scratch(dtype, features * width)
-        with task.b.each(maximum(self.key_blocks.count, 1)) as number:
-            keys = self.key_blocks.span(task.b, number)
-            block = task.b.at(self.scores, keys[0] * width, dtype)
+    def _block(self, number: Size) -> tuple[Value, Span]:
+        """The scores of one block of keys, and those keys."""
+        keys = self.key_blocks.span(self.task.b, number)
+        return self.task.b.at(self.scores, keys[0] * self.width, self.dtype), keys
 
-            def exponentiate(score: Value, _: Size, lane: Size) -> Value:
-                return head.weight(score, head.get(self.highest, lane))
+    def _exponentiate(self, block: Value, keys: Span) -> None:
+        def weight(score: Value, _: Size, lane: Size) -> Value:
+            return self.head.weight(score, self.head.get(self.highest, lane))
 
-            self._update(block, keys, self.totals, exponentiate, Value.__add__)
-            v = left_block(
-                task, head.v.flipped, (0, features), keys, (features, self.most_keys), dtype
-            )
-            multiply(
-                task, v, Panel(block, dtype, width), weighted, dtype, features, keys[1], number
-            )
+        self._update(block, keys, self.totals, weight, Value.__add__)
 
-        def normalize(lane: Size) -> None:
+    def _normalize(
+        self, block: Value, rows: Size, then: Callable[[Value], Value] = lambda x: x
+    ) -> None:
+        head = self.head
+
+        def visit(lane: Size) -> None:
             highest, total = head.get(self.highest, lane), head.get(self.totals, lane)
-            with task.b.each(features) as feature:
-                place = feature * width + lane
-                head.put(
-                    weighted, place, head.normalized(head.get(weighted, place), highest, total)
-                )
+            with self.task.b.each(rows) as row:
+                place = row * self.width + lane
+                share = head.normalized(head.get(block, place), highest, total)
+                head.put(block, place, then(share))
 
-        self._each_vector(normalize)
+        self._each_vector(visit)
+
+    def _times_v(self, prepare: Callable[[Value, Span], None]) -> Value:
+        """`prepare` turns a block into weights just before its product, so it stays in cache."""
+        task, dtype, features = self.task, self.dtype, self.head.v.columns
+        weighted = task.scratch(dtype, features * self.width)
+        with task.b.each(maximum(self.key_blocks.count, 1)) as number:
+            block, keys = self._block(number)
+            prepare(block, keys)
+            most = (features, self.most_keys)
+            v = left_block(task, self.head.v.flipped, (0, features), keys, most, dtype)
+            weights = Panel(block, dtype, self.width)
+            multiply(task, v, weights, weighted, dtype, features, keys[1], number)
+        return weighted
+
+    def weigh(self) -> Value:
+        """Gives the transposed result.
+
+        It is normalised last, which takes the fewest products, unless `reweigh` needs each
+        probability, and so the totals, first.
+        """
+        head = self.head
+        if head.op.reweigh:
+            with self.task.b.each(self.key_blocks.count) as number:
+                self._exponentiate(*self._block(number))
+            return self._times_v(lambda x, keys: self._normalize(x, keys[1], head.reweighed))
+        weighted = self._times_v(self._exponentiate)
+        self._normalize(weighted, head.v.columns)
         return weighted

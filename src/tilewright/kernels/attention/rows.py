@@ -52,6 +52,13 @@ def attend_by_rows(head: Head, result: Value) -> None:
             lambda key: kept(key, head.weight(head.get(scores, key), highest)),
             Value.__add__,
         )
+
+        def reweigh(key: Size) -> None:
+            probability = head.normalized(head.get(scores, key), highest, total)
+            head.put(scores, key, head.reweighed(probability))
+
+        if head.op.reweigh:
+            elements.across(keys, reweigh)
         width = elements.accumulator_width(features)
 
         def weigh(feature: Size, _: Values) -> Values:
@@ -62,7 +69,9 @@ def attend_by_rows(head: Head, result: Value) -> None:
             (weighted,) = b.fold_each(
                 keys, [b.constant(0, Type(dtype, (width,) * (width > 1)))], advance
             )
-            head.put(result, row * features + feature, head.normalized(weighted, highest, total))
+            if not head.op.reweigh:
+                weighted = head.normalized(weighted, highest, total)
+            head.put(result, row * features + feature, weighted)
             return ()
 
         elements.fold_across(features, width, (), weigh)

@@ -72,6 +72,12 @@ def _obstacle(node: Node, x: Quantized, w: Quantized) -> str | None:
     return None if known_le(depth, MOST_DEPTH) else f"a sum of {depth} terms could overflow an i32"
 
 
+def multiplies_integers(b: Builder, node: Node) -> bool:
+    """Whether `rules` will make an integer product of this one."""
+    x, w = (_quantized(b, operand) for operand in node.operands)
+    return x is not None and w is not None and _obstacle(node, x, w) is None
+
+
 def rules(remarks: list[Remark]) -> RuleSet:
     found = RuleSet()
 

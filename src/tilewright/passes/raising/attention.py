@@ -12,8 +12,10 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import coordinate, regroup
 from tilewright.ir.quantization import Dequantize
 from tilewright.ir.sizes import Size, product, symbols_in
+from tilewright.passes.quantize.products import multiplies_integers
 from tilewright.passes.raising.frames import LAYOUTS, REACH, Element, Frame, arranged
 from tilewright.passes.raising.guards import guarded_softmax
+from tilewright.passes.raising.probabilities import reweighing, with_quantization_spelled_out
 from tilewright.passes.raising.scores import Score
 from tilewright.passes.raising.search import NearMissError, raises
 from tilewright.rewrite.patterns import behind, op
@@ -77,7 +79,7 @@ def _queries_and_keys(b: Builder, score: Score) -> tuple[Node, Node] | None:
 
 def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Node | None:
     """`weights @ v` as an attention."""
-    frame = Frame(weights, keep_casts=True)
+    frame = Frame(with_quantization_spelled_out(b, weights, anchor), keep_casts=True)
     softmax = frame.find(anchor)
     if softmax is None:
         return None
@@ -89,8 +91,6 @@ def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Nod
     if not _along_keys(frame, softmax):
         raise NearMissError("not an attention: the softmax does not run along the keys")
     guarded = guarded_softmax(frame, weights.rank - 1)
-    if guarded is None or guarded[0] != softmax:
-        raise NearMissError("not an attention: the probabilities change before they weigh V")
     problem = "the scores or the probabilities have another user"
     # A statistic of the scores keeps a product of its own. The probabilities are never made twice.
     rows = product(weights.shape[:-1]) if _dependents(b.graph, anchor, root) else None
@@ -99,10 +99,18 @@ def _attend(b: Builder, root: Node, anchor: Node, weights: Node, v: Node) -> Nod
         if dependent is None or dependent.issuperset(root.operands):
             continue
         score = Score(b, scores, first)
-        if operands := _queries_and_keys(b, score):
-            attention = Attention(score.finish(dependent), root.dtype, guarded[1])
-            return b.emit(attention, *operands, v, *score.extras)
-        problem = "the scores are not one product of queries and keys for each batch item"
+        operands = _queries_and_keys(b, score)
+        if operands is None:
+            problem = "the scores are not one product of queries and keys for each batch item"
+            continue
+        function = score.finish(dependent)
+        if guarded and guarded[0] == softmax:
+            return b.emit(Attention(function, root.dtype, guarded[1]), *operands, v, *score.extras)
+        if multiplies_integers(b, first.node) or multiplies_integers(b, root):
+            raise NearMissError("not an attention: its quantised products are faster in int8")
+        guard, reweigh, parameters = reweighing(b, frame, softmax, dependent)
+        attention = Attention(function, root.dtype, guard, reweigh)
+        return b.emit(attention, *operands, v, *score.extras, *parameters)
     raise NearMissError(f"not an attention: {problem}")
 
 
@@ -114,6 +122,6 @@ def attention(b: Builder, root: Node, anchor: Node) -> Node | None:
         return new
     if new := _attend(b, root, anchor, _swapped(b, right), _swapped(b, left)):
         return _swapped(b, new)
-    if any(map(_DEQUANTIZED.fits, root.operands)):
-        raise NearMissError("not an attention: the probabilities are quantised before they weigh V")
+    if _DEQUANTIZED.fits(anchor.operands[0]):
+        raise NearMissError("not an attention: the scores are quantised before the softmax")
     return None

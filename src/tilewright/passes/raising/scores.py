@@ -3,6 +3,7 @@
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Composite
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Graph, Node, Op
@@ -17,6 +18,11 @@ _SCALED = apply(fn.MUL, capture("x"), _UNIFORM) | apply(fn.DIV, capture("x"), _U
 def _is_moderate(value: float) -> bool:
     """Whether a constant and its reciprocal are far from the ends of f32."""
     return 2.0**-60 < abs(value) < 2.0**60
+
+
+def emit_primitives(b: Builder, op: Op, *operands: Node) -> Node:
+    """No later pass decomposes a raised op within a function of scalars."""
+    return op.decompose(b, *operands) if isinstance(op, Composite) else b.emit(op, *operands)
 
 
 class Score:
@@ -89,4 +95,4 @@ class Score:
             reciprocal = self._b.constant(1 / divisor, dtype)
             if dtype == working_type(dtype) or scalar_of(reciprocal) == 1 / divisor:
                 return self._b.mul(operands[0], reciprocal)
-        return self._b.emit(op, *operands)
+        return emit_primitives(self._b, op, *operands)

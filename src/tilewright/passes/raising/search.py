@@ -20,10 +20,13 @@ from tilewright.ir.graph import Graph, Node, Op, merge_sources
 from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.passes.context import Remark
 from tilewright.passes.raising.frames import LAYOUTS, REACH
-from tilewright.rewrite.driver import erased
+from tilewright.rewrite.driver import absorbed_sources
 from tilewright.rewrite.patterns import Pattern, behind, op
 
 PASS_NAME = "raise"
+
+ONE_TO_ONE = (ops.Pointwise, Quantize, Dequantize, *LAYOUTS)
+"""The ops that take one element of each operand for an element of the result."""
 
 Raise: TypeAlias = Callable[[Builder, Node, Node], Node | None]
 """Takes a builder, the root and the anchor."""
@@ -56,13 +59,13 @@ def widest(*nodes: Node) -> DType:
     return max((node.dtype for node in nodes), key=lambda dtype: dtype.itemsize)
 
 
-def _downstream(anchor: Node) -> Iterator[Node]:
+def downstream(anchor: Node) -> Iterator[Node]:
     """The anchor, and the users that it reaches through pointwise ops, quantisation and views."""
     pending, seen = deque([anchor]), {anchor}
     while pending:
         node = pending.popleft()
         yield node
-        if node is anchor or isinstance(node.op, (ops.Pointwise, Quantize, Dequantize, *LAYOUTS)):
+        if node is anchor or isinstance(node.op, ONE_TO_ONE):
             users = [user for user in islice(node.users, REACH) if user not in seen]
             seen.update(users)
             pending += users
@@ -79,7 +82,7 @@ def apply_raiser(graph: Graph, raiser: Raiser) -> list[Remark]:
 
 def _raise_around(graph: Graph, raiser: Raiser, anchor: Node) -> list[Remark]:
     applied, missed = [], []
-    for root in list(islice(_downstream(anchor), REACH)):
+    for root in list(islice(downstream(anchor), REACH)):
         if anchor not in graph:
             break
         if root not in graph or not isinstance(root.op, raiser.root) or root.dtype not in FLOATS:
@@ -97,7 +100,7 @@ def _raise_around(graph: Graph, raiser: Raiser, anchor: Node) -> list[Remark]:
 def _replace(graph: Graph, root: Node, new: Node) -> list[Remark]:
     graph.replace(root, new)
     raised = [node for node in graph.sweep() if isinstance(node.op, Composite)]
-    sources = merge_sources(node.sources for node in erased(graph, [root]))
+    sources = absorbed_sources(graph, [root])
     for node in raised:
         node.sources = sources
     return [Remark(PASS_NAME, "applied", sources, f"raised to {node.op.name}") for node in raised]

@@ -3,7 +3,7 @@
 from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes
 from tilewright.ir.builder import Builder
-from tilewright.ir.graph import Graph, Node, merge_sources
+from tilewright.ir.graph import Graph, Node, Sources, merge_sources
 from tilewright.passes.tokenize.partition import (
     Group,
     Partition,
@@ -33,6 +33,9 @@ def outline(partition: Partition) -> Graph:
         while node not in partition.owner and only_reshapes(node):
             node = node.operands[0]
         read.add(node)
+    computed = {
+        name for x in partition.owner if not isinstance(x.op, ops.View) for name in x.sources
+    }
     for node in sorted(partition.nodes, key=partition.time):
         group = partition.owner.get(node)
         if is_structural(node):
@@ -40,14 +43,9 @@ def outline(partition: Partition) -> Graph:
         elif group in bodies:
             nodes = bodies.pop(group)
             outputs = [x for x in nodes if x in read and partition.owner.get(x) is group]
-            operands = list(dict.fromkeys(x for n in nodes for x in n.operands if x not in nodes))
+            operands = _operands(nodes, outputs)
             kernel = ops.Kernel(group.kind, _body(operands, list(nodes), outputs))
-            b = Builder(
-                graph,
-                merge_sources(
-                    x.sources for x in nodes if x.operands and x not in partition.generated
-                ),
-            )
+            b = Builder(graph, _sources(partition, nodes, computed))
             values.update(zip(outputs, b.results(kernel, *map(in_memory, operands)), strict=True))
     graph.outputs = [in_memory(node) for node in old.outputs]
     graph.checks = old.checks
@@ -65,6 +63,30 @@ def _members_and_copies(partition: Partition, group: Group) -> dict[Node, None]:
                 found.add(operand)
                 pending.append(operand)
     return dict.fromkeys(sorted(found, key=partition.place.__getitem__))
+
+
+def _operands(nodes: dict[Node, None], outputs: list[Node]) -> list[Node]:
+    """What a body reads, in an order that its own structure decides, so equal bodies agree."""
+    seen: dict[Node, None] = {}
+    pending = [*nodes, *reversed(outputs)]
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen[node] = None
+            pending += reversed(node.operands) if node in nodes else ()
+    return [node for node in seen if node not in nodes]
+
+
+def _sources(partition: Partition, nodes: dict[Node, None], computed: set[str]) -> Sources:
+    """The model's nodes whose work a kernel does.
+
+    A view that several ops need bears the name of the first, so a name that is `computed` goes
+    only to the kernels that compute it.
+    """
+    working = [x for x in nodes if x.operands and x not in partition.generated]
+    own = {name for x in working if x in partition.owner for name in x.sources}
+    names = merge_sources(x.sources for x in working)
+    return tuple(name for name in names if name in own or name not in computed)
 
 
 def _body(operands: list[Node], nodes: list[Node], outputs: list[Node]) -> Graph:
