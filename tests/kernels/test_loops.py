@@ -13,6 +13,7 @@ from tilewright.ir.dtypes import F32, I64
 from tilewright.ir.functions import Combiner
 from tilewright.ir.sizes import Symbol
 from tilewright.runtime.model import Model
+from tilewright.vector.printer import format_module
 
 N, M = Symbol("n"), Symbol("m")
 SIZES = [{"n": n, "m": m} for n, m in [(0, 3), (3, 0), (1, 1), (7, 16), (37, 101), (2, 4099)]]
@@ -109,7 +110,7 @@ def test_a_size_that_turns_out_to_be_one_broadcasts():
     b = Builder()
     program = program_of(b, b.add(b.input(F32, [N]), b.input(F32, [M])))
     assert_runs_right(program, [{"n": n, "m": m} for n, m in [(1, 40), (40, 1), (40, 40), (0, 1)]])
-    with pytest.raises(tw.InputError, match="sizes 3 and 2 do not broadcast"):
+    with pytest.raises(tw.InputError, match="sizes 2 and 3 do not broadcast"):
         Model(lowered(program).executable)(np.ones(2, F32), np.ones(3, F32))
 
 
@@ -151,3 +152,18 @@ def test_nan_sorts_as_the_highest():
     b = Builder()
     model = model_of(b, b.emit(ops.ArgSort(0, True), b.input(F32, [4])))
     assert model(np.float32([1, np.nan, np.inf, np.nan])).tolist() == [1, 3, 2, 0]
+
+
+@pytest.mark.parametrize("dtype", [dtypes.I8, F32], ids=str)
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_first_few_of_a_sort(descending, dtype):
+    b = Builder()
+    x = b.concat([b.input(dtype, [3, size]) for size in (M, N)], 1)
+    sizes = [{"n": n, "m": m} for n, m in [(0, 5), (1, 0), (2, 0), (5, 900), (40, 400), (90, 3)]]
+    assert_runs_right(program_of(b, b.emit(ops.ArgSort(1, descending, N), x)), sizes)
+
+
+def test_softmax_computes_each_power_once():
+    b = Builder()
+    compiled = lowered(program_of(b, b.emit(Softmax((1,)), b.input(F32, [N, 640]))))
+    assert format_module(compiled.module).count("-104.0") == 1

@@ -128,7 +128,9 @@ def test_bitcast():
 
 REFERENCES = {
     fn.EXP: np.exp,
+    fn.EXPM1: np.expm1,
     fn.LOG: np.log,
+    fn.LOG1P: np.log1p,
     fn.TANH: np.tanh,
     fn.ERF: np.vectorize(math.erf),
     fn.SIGMOID: lambda x: 1 / (1 + np.exp(-x)),

@@ -50,6 +50,8 @@ class Elements:
         self.lanes: Lanes | None = None
         self.given: dict[Node, Value] = {}
         """Nodes whose element the kernel has at hand, such as a matmul's in its epilogue."""
+        self.stored: dict[Node, Callable[[Index], Value]] = {}
+        """Nodes whose elements the kernel has put aside, with the way to read them back."""
         self._known: dict[tuple[Node, Index], Value] = {}
 
     # Vector loops
@@ -139,6 +141,8 @@ class Elements:
 
     def _compute(self, node: Node, index: Index) -> Value:
         b = self.b
+        if node in self.stored:
+            return self.stored[node](index)
         match node.op:
             case ops.Input():
                 return self.load(self.inputs[node], flatten(index, node.shape), node.dtype)

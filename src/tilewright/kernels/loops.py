@@ -4,10 +4,12 @@ The axes that the reductions keep come first, and are what tasks split. Each red
 for such a row, and the remaining axes then loop over its result.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tilewright.ir import ops
-from tilewright.ir.access import accesses, is_swept, variables
+from tilewright.ir.access import accesses, is_swept, kept_part, variables
+from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
 from tilewright.ir.sizes import Shape, Size, ceil_div, known_le, maximum, product
@@ -38,6 +40,7 @@ def emit_loops(task: Task) -> Launch:
         columns = long[-1:] if side_by_side else []
     else:
         inner, columns = [], _joinable(body, shape, long)
+    reused = _reused(body, symbolic, inner[0]) if len(inner) == 1 and not columns else set()
     outer = [axis for axis in long if axis not in inner + columns]
 
     def sizes(axes: list[int]) -> Shape:
@@ -58,9 +61,22 @@ def emit_loops(task: Task) -> Launch:
                 finish(place(index, axes[:1], i), axes[1:])
 
     def row(index: Index) -> None:
-        for node, own in _row_reductions(body, index) if reductions else ():
-            elements.value(node, own)
+        for node, own in accesses(body, index) if reductions else ():
+            if isinstance(node.op, ops.Reduce) and not is_swept(own):
+                elements.value(node, own)
+            elif node in reused and own == index:
+                keep(node, index)
         finish(index, inner)
+
+    def keep(node: Node, index: Index) -> None:
+        """Stores a row of costly values that a reduction and the outputs both need."""
+        (axis,), dtype = inner, working_type(node.dtype)
+        kept = task.scratch(dtype, shape[axis])
+        elements.across(
+            shape[axis],
+            lambda i: elements.store(elements.value(node, place(index, inner, i)), kept, i, dtype),
+        )
+        elements.stored[node] = lambda own: elements.load(kept, own[axis], dtype)
 
     blocks = Blocks(product(sizes(columns)), elements.width * 4 if reductions else COLUMN_BLOCK)
     units = product(sizes(outer)) * blocks.count
@@ -77,6 +93,21 @@ def emit_loops(task: Task) -> Launch:
 def _row_reductions(body: Graph, index: Index) -> list[tuple[Node, Index]]:
     needed = accesses(body, index)
     return [(x, own) for x, own in needed if isinstance(x.op, ops.Reduce) and not is_swept(own)]
+
+
+def _reused(body: Graph, index: Index, axis: int) -> set[Node]:
+    """The costly nodes of which several passes read the row at `index`, and nothing else."""
+    indices: defaultdict[Node, list[Index]] = defaultdict(list)
+    for node, own in accesses(body, index):
+        if isinstance(node.op, ops.Elementwise) and node.op.function.costly:
+            indices[node].append(own)
+    shape, row = body.outputs[0].shape, kept_part(index, [axis])
+    return {
+        node
+        for node, owns in indices.items()
+        if node.shape == shape and len(owns) > 1 and index in owns
+        if all(kept_part(own, [axis]) == row for own in owns)
+    }
 
 
 def _sweeps_last_axis(reduction: tuple[Node, Index]) -> bool:

@@ -121,6 +121,10 @@ _CODE: dict[Function, Callable[..., Value]] = {
 
 _SINGLE_PRECISION: dict[Function, Callable[..., Value]] = {
     fn.EXP: vector_math.exp,
+    fn.EXPM1: vector_math.expm1,
+    fn.LOG1P: vector_math.log1p,
+    fn.SIN: partial(vector_math.sine, "sin"),
+    fn.COS: partial(vector_math.sine, "cos"),
     fn.LOG: vector_math.log,
     fn.TANH: vector_math.tanh,
     fn.ERF: vector_math.erf,

@@ -8,7 +8,7 @@ from tilewright.ir.sizes import Size, ceil_div, product
 from tilewright.kernels import pointwise
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.task import Launch, Task
-from tilewright.vector.builder import Builder, Values
+from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, Type, Value
 
 TASK_ELEMENTS = 4096
@@ -19,14 +19,24 @@ def emit_sequential(task: Task) -> Launch:
     if isinstance(node.op, ops.Scatter):
         return _scatter(task, node, address)
     assert isinstance(node.op, ops.Scan | ops.ArgSort)
-    axis, shape = node.op.axis, node.shape
-    others = shape[:axis] + shape[axis + 1 :]
-    chunks = Blocks.even(product(others), ceil_div(node.type.count, TASK_ELEMENTS), 1)
-    first, count = chunks.span(task.b, task.index)
-    with task.b.each(first + count, first, chunks.total) as number:
-        line = _Line(task, node, unflatten(number, others), axis)
-        line.scan() if isinstance(node.op, ops.Scan) else line.sort()
-    return task.finish(chunks.count, node.type.count * (4 if isinstance(node.op, ops.Scan) else 64))
+    b, axis, (x,) = task.b, node.op.axis, node.operands
+    others = x.shape[:axis] + x.shape[axis + 1 :]
+    # Scans along any other axis than the last run side by side, in the lanes of a vector.
+    in_lanes = isinstance(node.op, ops.Scan) and axis < x.rank - 1
+    outer, columns = (others[:-1], others[-1]) if in_lanes else (others, 1)
+    blocks = Blocks(columns, task.elements.width)
+    chunks = Blocks.even(product(outer) * blocks.count, ceil_div(x.type.count, TASK_ELEMENTS), 1)
+    first, count = chunks.span(b, task.index)
+    with b.each(first + count, first, chunks.total) as unit:
+        start, width = blocks.span(b, unit % blocks.count)
+
+        def visit(column: Size) -> None:
+            index = unflatten(unit // blocks.count, outer) + (start + column,) * in_lanes
+            line = _Line(task, node, index, axis)
+            line.scan() if isinstance(node.op, ops.Scan) else line.sort()
+
+        task.elements.across(width, visit, columns)
+    return task.finish(chunks.count, x.type.count * (2 if isinstance(node.op, ops.Scan) else 16))
 
 
 def _scatter(task: Task, node: Node, address: Value) -> Launch:
@@ -57,7 +67,8 @@ class _Line:
 
     def __init__(self, task: Task, node: Node, others: Index, axis: int) -> None:
         self.task, self.node = task, node
-        self.before, self.after, self.length = others[:axis], others[axis:], node.shape[axis]
+        self.before, self.after = others[:axis], others[axis:]
+        self.length, self.wanted = node.operands[0].shape[axis], node.shape[axis]
 
     def read(self, position: Size) -> Value:
         return self.task.elements.value(
@@ -76,12 +87,58 @@ class _Line:
             self.write(position, total)
             return [total]
 
-        b.fold_each(self.length, [b.constant(combiner.identity(dtype), Type(dtype))], advance)
+        lanes = self.task.elements.lanes
+        start = b.constant(combiner.identity(dtype), Type(dtype, (lanes.width,) if lanes else ()))
+        b.fold_each(self.length, [start], advance)
 
     def sort(self) -> None:
-        """A bottom-up merge sort of the positions, between two buffers."""
+        b, wanted = self.task.b, self.wanted
+        if wanted == self.length:
+            order = self._merge_sort()
+        else:
+            few = b.size(wanted) * b.size(wanted) <= b.size(4 * self.length)
+            (order,) = b.branch(few, lambda: [self._select()], lambda: [self._merge_sort()])
+        with b.each(wanted) as position:
+            self.write(position, b.load(INDEX, b.at(order, position, I64)))
+
+    def _at(self, position: Value) -> Value:
+        return self.read(self.task.b.name(position, self.length))
+
+    def _precedes(self, x: Value, y: Value) -> Value:
         assert isinstance(self.node.op, ops.ArgSort)
-        b, length, descending = self.task.b, self.task.b.size(self.length), self.node.op.descending
+        b, (low, high) = self.task.b, (y, x) if self.node.op.descending else (x, y)
+        below = low < high
+        return below | (b.is_nan(high) & ~b.is_nan(low)) if x.dtype in FLOATS else below
+
+    def _select(self) -> Value:
+        """Keeps the first few positions in order. Most elements lose to the last of them."""
+        b, wanted = self.task.b, self.task.b.size(self.wanted)
+        best = self.task.scratch(I64, self.wanted + 1)
+
+        def consider(i: Value, last: Values) -> Values:
+            x, held = self._at(i), b.min(i, wanted)
+
+            def shift(step: Value, place: Values) -> Values:
+                slot = held - 1 - step
+                other = b.load(INDEX, b.offset(best, slot, I64))
+                yields = self._precedes(x, self._at(other))
+                with b.when(yields):
+                    b.store(other, b.offset(best, slot + 1, I64))
+                return [b.select(yields, slot, place[0])]
+
+            def insert() -> Values:
+                b.store(i, b.offset(best, b.fold(0, held, 1, [held], shift)[0], I64))
+                return [self._at(b.load(INDEX, b.offset(best, b.min(i, wanted - 1), I64)))]
+
+            return b.branch((i < wanted) | self._precedes(x, last[0]), insert, lambda: last)
+
+        nothing = b.constant(0, Type(working_type(self.node.operands[0].dtype)))
+        b.fold(0, b.size(self.length), 1, [nothing], consider)
+        return best
+
+    def _merge_sort(self) -> Value:
+        """Sorts the positions from the bottom up, between two buffers."""
+        b, length = self.task.b, self.task.b.size(self.length)
         buffers = [self.task.scratch(I64, self.length) for _ in range(2)]
         with b.loop(0, length) as i:
             b.store(i, b.offset(buffers[0], i, I64))
@@ -94,8 +151,7 @@ class _Line:
                     left, right = (
                         b.load(INDEX, b.offset(source, b.min(i, end - 1), I64)) for i in heads
                     )
-                    x, y = (self.read(b.name(i, self.length)) for i in (left, right))
-                    overtakes = _is_below(b, x, y) if descending else _is_below(b, y, x)
+                    overtakes = self._precedes(self._at(right), self._at(left))
                     use_right = (heads[1] < end) & ((heads[0] >= middle) | overtakes)
                     b.store(b.select(use_right, right, left), b.offset(to, position, I64))
                     moved = b.convert(use_right, I64)
@@ -112,10 +168,4 @@ class _Line:
 
             return b.branch(run < length, merge, lambda: carried)
 
-        order = b.fold(0, 48, 1, buffers, double)[0]
-        with b.each(self.length) as position:
-            self.write(position, b.load(INDEX, b.at(order, position, I64)))
-
-
-def _is_below(b: Builder, x: Value, y: Value) -> Value:
-    return (x < y) | (b.is_nan(y) & ~b.is_nan(x)) if x.dtype in FLOATS else x < y
+        return b.fold(0, 48, 1, buffers, double)[0]

@@ -7,7 +7,7 @@ at a time), lowest power first. Clamps put the constant first, so that NaN passe
 import math
 from collections.abc import Sequence
 
-from tilewright.ir.dtypes import F32, I32
+from tilewright.ir.dtypes import F32, F64, I32, I64
 from tilewright.vector.builder import Builder
 from tilewright.vector.ir import Value
 
@@ -40,6 +40,9 @@ _LOG1P = (
     *(-0.49999988, 0.33333325, -0.250016, 0.20002, -0.16608763),
     *(0.14181219, -0.13244689, 0.12908499, -0.07622862),
 )
+# sin(r)/r in r², by Taylor, for |r| <= π/2
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
+_PI_LOW = math.sin(math.pi)  # What math.pi lacks.
 
 
 def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
@@ -80,6 +83,12 @@ def decaying_exp2(b: Builder, x: Value) -> Value:
     return _polynomial(b, x - (biased - _ROUNDER), _EXP2) * _power_of_two(b, biased)
 
 
+def expm1(b: Builder, x: Value) -> Value:
+    biased, p = _split_exp(b, b.min(89.0, b.max(-20.0, x)))
+    half = _power_of_two(b, biased - 1)  # The whole may not fit where the result does.
+    return b.select(abs(x) < 2.0**-30, x, b.fma(half, p, half - 0.5) * 2)
+
+
 def tanh(b: Builder, x: Value) -> Value:
     biased, p = _split_exp(b, b.min(10.0, abs(x)) * 2)
     scale = _power_of_two(b, biased)
@@ -117,3 +126,29 @@ def log(b: Builder, x: Value) -> Value:
     result = b.fma(n, _LN2_HIGH, b.fma(f * f, _polynomial(b, f, _LOG1P), n * _LN2_LOW) + f)
     special = b.select(x < 0, math.nan, b.select(b.compare("eq", x, 0), -math.inf, x))
     return b.select((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(b: Builder, x: Value) -> Value:
+    """The logarithm of the rounded sum, corrected by what the rounding lost."""
+    total = x + 1
+    lost = b.select((total > 0) & (total < math.inf), (x - (total - 1)) / total, 0)
+    return b.select(abs(x) < 2.0**-30, x, log(b, total) + lost)
+
+
+def sine(name: str, b: Builder, x: Value) -> Value:
+    """`sin` or `cos`, reduced by multiples of π in f64. Huge angles go to the C library."""
+
+    def reduced() -> list[Value]:
+        wide, shift = b.convert(x, F64), 0.5 if name == "cos" else 0.0
+        turns = b.arith("round", b.fma(wide, 1 / math.pi, shift))
+        r = b.fma(turns - shift, -_PI_LOW, b.fma(turns - shift, -math.pi, wide))
+        result = b.convert(r * _polynomial(b, r * r, _SINE), F32)
+        odd = b.convert(b.bitcast(turns + 1.5 * 2**52, I64), I32) << 31
+        signed = b.bitcast(b.bitcast(result, I32) ^ odd, F32)
+        return [signed if name == "cos" else b.select(b.compare("eq", x, 0), x, signed)]
+
+    huge = abs(x) > 2.0**24
+    (result,) = b.branch(
+        b.any(huge), lambda: [b.select(huge, b.math_call(name, x), *reduced())], reduced
+    )
+    return result

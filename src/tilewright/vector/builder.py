@@ -110,6 +110,8 @@ class Builder:
 
     def math_call(self, name: str, *operands: Value) -> Value:
         values = self._alike(operands)
+        if values[0].type.shape:  # A call for each lane is too dear to hoist out of a branch.
+            return self.perform(ir.MathCall(name), values, [values[0].type])[0]
         return self.emit(ir.MathCall(name), values, values[0].type)
 
     def compare(self, name: str, a: Operand, b: Operand) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 from tilewright.ir.dtypes import FLOATS, I64, NUMBERS, Array, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
+from tilewright.ir.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,20 @@ class ArgSort(Op):
 
     axis: int
     descending: bool
+    count: Size | None = None
+    """If set, only this many, which is at most the length of the axis."""
     arithmetic = True
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         expect(self.axis in range(x.rank), f"{x} has no axis {self.axis}")
-        return TensorType(I64, x.shape)
+        count = x.shape[self.axis] if self.count is None else self.count
+        return TensorType(I64, (*x.shape[: self.axis], count, *x.shape[self.axis + 1 :]))
 
     def evaluate(self, *operands: Array) -> Array:
-        (x,) = operands
-        if not self.descending:
-            return np.argsort(x, self.axis, kind="stable")
-        mirrored = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
-        return np.asarray(x.shape[self.axis] - 1 - np.flip(mirrored, self.axis))
+        x = np.moveaxis(operands[0], self.axis, 0)
+        if self.descending:
+            order = len(x) - 1 - np.argsort(x[::-1], 0, kind="stable")[::-1]
+        else:
+            order = np.argsort(x, 0, kind="stable")
+        return np.moveaxis(order[: self.count], 0, self.axis)

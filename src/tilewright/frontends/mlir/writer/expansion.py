@@ -125,6 +125,8 @@ def sort_by_counting(b: Builder, node: Node) -> Node | None:
     """`arg_sort(x)[p]` → the `i` that has `p` elements before it"""
     assert isinstance(node.op, ops.ArgSort)
     axis, (x,) = node.op.axis, node.operands
+    if node.op.count is not None:
+        return b.slice(b.emit(ops.ArgSort(axis, node.op.descending), x), axis, 0, node.op.count)
     (this, other), (i, j) = _pairs(b, x, axis), _pairs(b, b.iota(x.shape, axis), axis)
     if node.op.descending:
         this, other = other, this

@@ -43,7 +43,7 @@ def top_k(b: Builder, node: OnnxNode) -> list[Node]:
     if k == 1 and largest:
         indices = b.unsqueeze(position_of(b, Combiner.MAXIMUM, x, axis), [axis])
     else:
-        indices = b.slice(b.emit(ops.ArgSort(axis, largest), x), axis, 0, k)
+        indices = b.emit(ops.ArgSort(axis, largest, k), x)
     return [b.gather(x, b.indices_along(indices, axis)), indices]
 
 

@@ -117,10 +117,9 @@ def top_k(
     b: Builder, call: Call, x: Node, count: "Size | None", axis: int, descending: bool, *_: Any
 ) -> list[Node]:
     x = as_vector(b, x)
-    order = b.emit(ops.ArgSort(normal_axis(axis, x.rank), descending), x)
     if count is not None:
         b.require_at_most(count, x.shape[axis], "the top <0> of <1> elements are asked for")
-        order = b.slice(order, axis, 0, count)
+    order = b.emit(ops.ArgSort(normal_axis(axis, x.rank), descending, count), x)
     return [b.reshape(y, call.shape) for y in (b.gather(x, b.indices_along(order, axis)), order)]
 
 
