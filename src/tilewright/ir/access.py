@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from tilewright.ir import ops
-from tilewright.ir.composites import Normalizer
+from tilewright.ir.composites import Normalizer, Rotary
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, regroup
 from tilewright.ir.sizes import Size, Symbol, symbols_in
@@ -60,6 +60,11 @@ def operand_indices(node: Node, index: Index) -> list[tuple[Node, Index | None]]
                 (operands[0], index),
                 (operands[0], swept_index(kept_part(index, axes), node, axes)),
             ]
+        case Rotary(axis, interleaved):
+            at, size = index[axis], node.shape[axis]
+            other = at + 1 - 2 * (at % 2) if interleaved else (at + size // 2) % size
+            partner = (*index[:axis], other, *index[axis + 1 :])
+            return [*((x, index) for x in operands), (operands[0], partner)]
         case ops.Concat():
             return list(zip(operands, part_indices(node, index), strict=True))
         case ops.Pad(before):

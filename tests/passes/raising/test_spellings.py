@@ -61,8 +61,7 @@ def test_spelling_runs_as_one_kernel(family, seed):
     expected = interpret(program, inputs, wide=True)["y0"]
     assert_close(compile_program(program).run(inputs)["y0"], expected, tolerance_for(s.dtype))
     kernels = sum(isinstance(node.op, ops.Kernel) for node in program.graph.nodes())
-    # A rotation's operands are stored if they are computed: a scaled input, or a negated table.
-    assert kernels <= 1 + len({"scaled first", "backwards"}.intersection(s.choices)), s.choices
+    assert kernels == 1, s.choices
 
 
 @pytest.mark.parametrize("seed", range(NEAR_MISSES))

@@ -6,6 +6,7 @@ every other consumer runs later, this never forms a cycle.
 
 from dataclasses import dataclass, field, replace
 
+from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.access import is_swept, kept_part, only_reshapes, operand_indices, variables
 from tilewright.ir.composites import Normalizer
@@ -19,6 +20,9 @@ LONGEST_ROW = 1 << 16
 """A row is one thread's work, so a longer one is better reduced by a kernel of its own."""
 
 MOST_ACCESSES = 4
+
+_SIGN_OPS = [ops.Elementwise(function) for function in (fn.NEG, fn.ABS, fn.NOT)]
+"""One instruction on a value that is loaded anyway, which is cheaper to repeat than to store."""
 
 
 @dataclass(frozen=True)
@@ -117,12 +121,15 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
             return False
         accesses.add(Access(nest.index))
         indices.append(nest.index)
-    if len({index for index in indices if not is_swept(index)}) > 1:
+    is_cheap = isinstance(node.op, ops.Cast) or (
+        isinstance(node.op, ops.Elementwise) and not node.op.function.costly
+    )
+    if len({index for index in indices if not is_swept(index)}) > (2 if is_cheap else 1):
         return False
     if isinstance(node.op, ops.Reduce | Normalizer):
         if any(access.conditional for access in accesses) or not _shares_rows(nest, node, indices):
             return False
-    elif any(access.repeated for access in accesses):
+    elif any(access.repeated for access in accesses) and node.op not in _SIGN_OPS:
         once_a_row = all(_is_row(nest, index, node.shape) for index in indices)
         if not (once_a_row and _follows_reduction(node)):
             return False
