@@ -6,23 +6,20 @@ every other consumer runs later, this never forms a cycle.
 
 from dataclasses import dataclass, field, replace
 
-from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.access import is_swept, kept_part, only_reshapes, operand_indices, variables
 from tilewright.ir.composites import Normalizer
+from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates
 from tilewright.ir.sizes import Shape, Symbol, estimate, known_le, product
 from tilewright.passes.context import Context
-from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition
+from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition, is_stored
 
 LONGEST_ROW = 1 << 16
 """A row is one thread's work, so a longer one is better reduced by a kernel of its own."""
 
 MOST_ACCESSES = 4
-
-_SIGN_OPS = [ops.Elementwise(function) for function in (fn.NEG, fn.ABS, fn.NOT)]
-"""One instruction on a value that is loaded anyway, which is cheaper to repeat than to store."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +126,21 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
     if isinstance(node.op, ops.Reduce | Normalizer):
         if any(access.conditional for access in accesses) or not _shares_rows(nest, node, indices):
             return False
-    elif any(access.repeated for access in accesses) and node.op not in _SIGN_OPS:
+    elif any(access.repeated for access in accesses) and not (is_cheap and _reads_one_input(node)):
         once_a_row = all(_is_row(nest, index, node.shape) for index in indices)
         if not (once_a_row and _follows_reduction(node)):
             return False
     nest.accesses[node] = accesses
     partition.add(nest.group, node)
     return True
+
+
+def _reads_one_input(node: Node) -> bool:
+    """Then it adds one instruction to a load, which is cheaper to repeat than to store."""
+    tensors = [x for x in node.operands if scalar_of(x) is None]
+    while len(tensors) == 1 and isinstance(tensors[0].op, ops.View):
+        tensors = list(tensors[0].operands)
+    return len(tensors) == 1 and is_stored(tensors[0])
 
 
 def _shares_rows(nest: Nest, node: Node, indices: list[Index]) -> bool:
