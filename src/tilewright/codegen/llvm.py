@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -16,6 +17,7 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
 }
 
 
+@cache
 def llvm_type(type: Type) -> str:
     """bf16 is held as its bits."""
     scalar = _SCALARS.get(type.dtype, f"i{8 * type.dtype.itemsize}")

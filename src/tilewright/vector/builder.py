@@ -68,9 +68,12 @@ class Builder:
 
     def constant(self, value: Scalar, type: Type = INDEX) -> Value:
         """Floats are rounded to the type, and integers wrap."""
-        with np.errstate(all="ignore"):
-            exact = np.array(value).astype(type.dtype).astype(working_type(type.dtype)).item()
-        return self._shared.setdefault((repr(exact), type), Value(type, self.function.body, exact))
+        key = (repr(value), type)  # As text, since -0.0 equals 0.0 and NaN nothing.
+        if key not in self._shared:
+            with np.errstate(all="ignore"):
+                exact = np.array(value).astype(type.dtype).astype(working_type(type.dtype)).item()
+            self._shared[key] = Value(type, self.function.body, exact)
+        return self._shared[key]
 
     def value(self, x: Operand, type: Type = INDEX) -> Value:
         return x if isinstance(x, Value) else self.constant(x, type)
