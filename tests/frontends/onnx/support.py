@@ -9,7 +9,8 @@ from onnx import helper, numpy_helper
 
 import tilewright as tw
 from tests.support import assert_close, random_array
-from tilewright.frontends.onnx import ValuesNeededError, read
+from tilewright.frontends.onnx import read
+from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.verifier import verify
 

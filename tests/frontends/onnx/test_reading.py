@@ -9,7 +9,8 @@ import pytest
 from benchmarks.fetch_models import fetch
 from tests.frontends.onnx.support import assert_matches_peer, data, floats, parse, run, single
 from tilewright.errors import Error, InputError, UnsupportedError
-from tilewright.frontends.onnx import ValuesNeededError, read
+from tilewright.frontends.onnx import read
+from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.interpreter import interpret
 
 ROOT = Path(__file__).parents[3]

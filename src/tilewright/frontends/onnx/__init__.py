@@ -10,13 +10,13 @@ import numpy as np
 import onnx
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends import Source
 from tilewright.frontends.common.errors import located
 from tilewright.frontends.onnx import operators as operators
 from tilewright.frontends.onnx.coverage import Definitions, opsets_of
-from tilewright.frontends.onnx.files import ModelFile, Source, element_type
+from tilewright.frontends.onnx.files import ModelFile, element_type
 from tilewright.frontends.onnx.scope import Model, Scope
 from tilewright.frontends.signature import Declared, Shapes, input_types
-from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array, DType
 from tilewright.ir.graph import expect
@@ -24,7 +24,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.sizes import Size
 from tilewright.runtime.executable import TensorSpec
 
-__all__ = ["Reader", "ValuesNeededError", "read"]
+__all__ = ["Reader", "read"]
 
 
 def read(

@@ -6,7 +6,6 @@ No array refers to the parsed model, so that can be dropped. External data is ma
 import math
 import os
 from pathlib import Path, PureWindowsPath
-from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -14,10 +13,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, numpy_helper
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends import Source
 from tilewright.ir.dtypes import ALL, BOOL, U8, Array, DType, bit_width
 from tilewright.ir.graph import expect
-
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_PROBLEM = "is a Git LFS pointer and not the real file: run `git lfs pull`"

@@ -36,7 +36,7 @@ class Model:
     definitions: Definitions
     input_names: Mapping[Node, str]
     streams: Iterator[int] = field(default_factory=count)
-    """Numbers the nodes that draw random numbers."""
+    """Numbers the draws of random tensors."""
 
 
 @dataclass(eq=False)

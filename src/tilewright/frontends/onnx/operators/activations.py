@@ -1,4 +1,4 @@
-"""Activation functions. Each keeps NaN, and is accurate in both tails."""
+"""ONNX's activation operators."""
 
 from collections.abc import Callable
 from typing import TypeAlias

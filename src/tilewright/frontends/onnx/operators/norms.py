@@ -36,7 +36,7 @@ def hardmax(b: Builder, node: OnnxNode) -> Node:
     return b.reshape(b.cast(b.apply(fn.EQ, b.iota(rows.shape, axis), winner), x.dtype), x.shape)
 
 
-def per_channel(b: Builder, values: Node, x: Node) -> Node:
+def _per_channel(b: Builder, values: Node, x: Node) -> Node:
     """A vector spread over `x`, whose channels are axis 1."""
     return b.broadcast(b.conform(values, x.shape[1:2]), x.shape, [1])
 
@@ -65,7 +65,7 @@ def rms_norm(b: Builder, node: OnnxNode) -> Node:
 def instance_norm(b: Builder, node: OnnxNode) -> Node:
     x, epsilon = node[0], node.real("epsilon", DEFAULT_EPSILON)
     normal = b.emit(composites.LayerNorm(tuple(range(2, x.rank)), epsilon), x)
-    return scale_and_shift(b, normal, per_channel(b, node[1], x), per_channel(b, node[2], x))
+    return scale_and_shift(b, normal, _per_channel(b, node[1], x), _per_channel(b, node[2], x))
 
 
 @operator("GroupNormalization")
@@ -76,7 +76,7 @@ def group_norm(b: Builder, node: OnnxNode) -> Node:
     normal = b.emit(op, grouped)
     if node.opset >= 21:  # Before, the scale and the bias had one element for each group.
         normal = b.reshape(normal, x.shape)
-    scale, bias = (per_channel(b, node[i], normal) for i in (1, 2))
+    scale, bias = (_per_channel(b, node[i], normal) for i in (1, 2))
     return b.reshape(scale_and_shift(b, normal, scale, bias), x.shape)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tilewright.frontends.common.norms import lp_norm
 from tilewright.frontends.common.selection import position_of
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
@@ -23,7 +24,7 @@ def _log_sum_exp(b: Builder, x: Node, axes: Sequence[int]) -> Node:
 
 
 _EXACT: dict[str, Reduction] = {
-    "ReduceL1": lambda b, x, axes: b.sum(b.apply(fn.ABS, x), axes),
+    "ReduceL1": lambda b, x, axes: lp_norm(b, x, axes, 1),
     "ReduceMax": lambda b, x, axes: b.reduce(Combiner.MAXIMUM, x, axes),
     "ReduceMean": lambda b, x, axes: b.mean(x, axes),
     "ReduceMin": lambda b, x, axes: b.reduce(Combiner.MINIMUM, x, axes),
@@ -31,7 +32,7 @@ _EXACT: dict[str, Reduction] = {
     "ReduceSum": lambda b, x, axes: b.sum(x, axes),
 }
 _WIDENED: dict[str, Reduction] = {
-    "ReduceL2": lambda b, x, axes: b.apply(fn.SQRT, b.sum(b.mul(x, x), axes)),
+    "ReduceL2": lambda b, x, axes: lp_norm(b, x, axes, 2),
     "ReduceLogSum": lambda b, x, axes: b.apply(fn.LOG, b.sum(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceSumSquare": lambda b, x, axes: b.sum(b.mul(x, x), axes),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.frontends.common.convolution import with_bias
 from tilewright.frontends.common.interpolation import RADIUS, filter_weight, narrowed, weighted
 from tilewright.frontends.common.shapes import natural_sizes, size_from
-from tilewright.frontends.common.sliding import channels_first
+from tilewright.frontends.common.sliding import channels_first, channels_last
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.slicing import reflected
 from tilewright.frontends.onnx.operators.sliding import slides
@@ -198,5 +198,5 @@ def deform_conv(b: Builder, node: OnnxNode) -> Node:
         samples = b.mul(samples, b.reshape(b.cast(mask, dtype), (n, parts, 1, taps, *counts)))
     columns = b.reshape(samples, (n, groups, w.shape[1] * taps, product(counts)))
     y = b.matmul(b.reshape(w, (groups, w.shape[0] // groups, w.shape[1] * taps)), columns, dtype)
-    y = b.move_axis(b.reshape(y, (n, w.shape[0], *counts)), 1, -1)
+    y = channels_last(b, b.reshape(y, (n, w.shape[0], *counts)))
     return channels_first(b, with_bias(b, y, node.optional(3), x.dtype))

@@ -7,21 +7,10 @@ from tilewright.frontends.common.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
-from tilewright.ir import ops
-from tilewright.ir.builder import Builder, run_time_symbol
+from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import (
-    Expr,
-    Shape,
-    Size,
-    known_le,
-    maximum,
-    product,
-    stage,
-    symbols_in,
-    terms,
-)
+from tilewright.ir.sizes import Expr, Shape, Size, known_le, maximum, product, symbols_in
 
 
 @operator("Identity")
@@ -115,18 +104,6 @@ def unsqueeze(b: Builder, node: OnnxNode) -> Node:
 @operator("Transpose")
 def transpose(b: Builder, node: OnnxNode) -> Node:
     return b.transpose(node[0], node.integers("perm", range(node[0].rank)[::-1]))
-
-
-def abbreviated(b: Builder, size: Size) -> Size:
-    """A new symbol for a sum of run-time sizes, as products of such sums get very long.
-
-    The caller vouches that the size is not negative.
-    """
-    if not stage(size) or len(terms(size)) == 1:
-        return size
-    symbol = run_time_symbol()
-    b.emit(ops.BindSize(symbol), b.sizes(size))
-    return symbol
 
 
 @operator("Expand")

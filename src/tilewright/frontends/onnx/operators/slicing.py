@@ -2,12 +2,23 @@
 
 from tilewright.frontends.common.shapes import natural_sizes, pad_or_crop
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.shapes import abbreviated
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
-from tilewright.ir.builder import Builder, normal_axis
+from tilewright.ir import ops
+from tilewright.ir.builder import Builder, normal_axis, run_time_symbol
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import MAX_SIZE, Expr, Maximum, Size, ceil_div, known_le, maximum, minimum
+from tilewright.ir.sizes import (
+    MAX_SIZE,
+    Expr,
+    Maximum,
+    Size,
+    ceil_div,
+    known_le,
+    maximum,
+    minimum,
+    stage,
+    terms,
+)
 
 
 @operator("Concat")
@@ -82,6 +93,18 @@ def reflected(b: Builder, position: Node, size: Size, repeat_edge: bool = False)
     return b.minimum(phase, b.sub(period - int(repeat_edge), phase))
 
 
+def _abbreviated(b: Builder, size: Size) -> Size:
+    """A new symbol for a sum of run-time sizes, as products of such sums get very long.
+
+    The caller vouches that the size is not negative.
+    """
+    if not stage(size) or len(terms(size)) == 1:
+        return size
+    symbol = run_time_symbol()
+    b.emit(ops.BindSize(symbol), b.sizes(size))
+    return symbol
+
+
 def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str) -> Node:
     """Pads one axis with its own elements, once negative amounts have cropped it."""
     (size,) = natural_sizes(b, [x.shape[axis] + minimum(before, 0) + minimum(after, 0)])
@@ -89,7 +112,7 @@ def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str
     before, after = maximum(before, 0), maximum(after, 0)
     if before == after == 0:
         return x
-    position = b.sub(b.iota([abbreviated(b, before + size + after)], 0), before)
+    position = b.sub(b.iota([_abbreviated(b, before + size + after)], 0), before)
     if mode == "edge":
         position = b.clamp(position, 0, size - 1)
     elif mode == "wrap":
