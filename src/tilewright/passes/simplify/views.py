@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir import ops
+from tilewright.ir.access import only_reshapes
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import matching_runs
@@ -19,13 +20,6 @@ def long_axes(shape: Shape) -> list[int]:
 
 def _without_units(shape: Shape) -> list[Size]:
     return [size for size in shape if size != 1]
-
-
-def only_reshapes(node: Node) -> bool:
-    """Whether `node` is a view of the same elements in the same order."""
-    if isinstance(node.op, ops.Broadcast):
-        return _without_units(node.shape) == _without_units(node.operands[0].shape)
-    return isinstance(node.op, ops.Reshape)
 
 
 def _spread(b: Builder, x: Node, shape: Shape, axes: Sequence[int]) -> Node:
