@@ -13,7 +13,7 @@ from tilewright.vector.ir import ADDRESS, Block, Function, Instruction, Module, 
 
 _SCALARS = {BOOL: "i1", F16: "half", F32: "float", F64: "double", ADDRESS: "ptr"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {
-    name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc")
+    name: name for name in ("fma", "sqrt", "floor", "ceil")
 }
 
 

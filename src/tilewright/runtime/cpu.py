@@ -32,11 +32,7 @@ ARM_FEATURES = {
     "neon": ArmFeature(_HWCAP, 1, "hw.optional.neon"),
     "dotprod": ArmFeature(_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
     "i8mm": ArmFeature(_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
-    "bf16": ArmFeature(_HWCAP2, 14, "hw.optional.arm.FEAT_BF16"),
     "sme": ArmFeature(_HWCAP2, 23, "hw.optional.arm.FEAT_SME"),
-    "sme-i16i64": ArmFeature(_HWCAP2, 24, "hw.optional.arm.FEAT_SME_I16I64"),
-    "sme-f64f64": ArmFeature(_HWCAP2, 25, "hw.optional.arm.FEAT_SME_F64F64"),
-    "sme2": ArmFeature(_HWCAP2, 37, "hw.optional.arm.FEAT_SME2"),
 }
 
 

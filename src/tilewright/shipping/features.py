@@ -17,7 +17,6 @@ X86_FEATURES = {
     "avx512bw": (7, 0, _EBX, 30),
     "avx512vl": (7, 0, _EBX, 31),
     "avx512vnni": (7, 0, _ECX, 11),
-    "avx512bf16": (7, 1, _EAX, 5),
 }
 """CPUID's leaf, subleaf, register and bit."""
 

@@ -138,7 +138,7 @@ class Pure(Op):
 
 @dataclass(frozen=True)
 class Arith(Pure):
-    """add sub mul div rem neg abs min max and or xor shl shr fma sqrt floor ceil trunc round
+    """add sub mul div rem neg abs min max and or xor shl shr fma sqrt floor ceil round
 
     `max(a, b)` is `a if a > b else b`, and `min` likewise, so both give `b` if either is NaN.
     Integer operands of div, rem and the shifts must be ones for which the result is defined.
