@@ -107,7 +107,11 @@ def fetch(name: str, folder: Path = DEFAULT_FOLDER) -> Path:
             staged = Path(scratch, name)
             staged.mkdir()
             MODELS[name](staged / "model.onnx")
-            staged.rename(home)
+            try:
+                staged.rename(home)
+            except OSError:
+                if not home.exists():  # Otherwise another process fetched it meanwhile.
+                    raise
     return home / "model.onnx"
 
 

@@ -141,7 +141,9 @@ class InferenceSession:
         return self._options
 
     def io_binding(self) -> NoReturn:
-        raise UnsupportedError("IO binding is not supported: use run, which copies no array")
+        raise UnsupportedError(
+            "IO binding is not supported: use run, which reads contiguous inputs in place"
+        )
 
 
 def _node_arg(spec: TensorSpec) -> NodeArg:

@@ -21,12 +21,12 @@ class Program:
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
-        return tuple(_spec(name, type) for name, type in self.inputs.items())
+        return tuple(spec_of(name, type) for name, type in self.inputs.items())
 
     @property
     def output_specs(self) -> tuple[TensorSpec, ...]:
         outputs = zip(self.output_names, self.graph.outputs, strict=True)
-        return tuple(_spec(name, node.type) for name, node in outputs)
+        return tuple(spec_of(name, node.type) for name, node in outputs)
 
     def copy(self) -> "Program":
         """One that passes can rewrite without changing this one. Constants are shared."""
@@ -50,7 +50,7 @@ def _copy(graph: Graph) -> Graph:
     return copy
 
 
-def _spec(name: str, type: TensorType) -> TensorSpec:
+def spec_of(name: str, type: TensorType) -> TensorSpec:
     shape = (
         n if isinstance(n, int) else n.name if isinstance(n, Symbol) else str(n) for n in type.shape
     )

@@ -20,8 +20,7 @@ from tilewright.frontends.signature import Declared, Shapes, input_types
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array, DType
 from tilewright.ir.graph import expect
-from tilewright.ir.program import Program
-from tilewright.ir.sizes import Size
+from tilewright.ir.program import Program, spec_of
 from tilewright.runtime.executable import TensorSpec
 
 __all__ = ["Reader", "read"]
@@ -61,10 +60,7 @@ class Reader:
         return {entry.key: entry.value for entry in self._proto.metadata_props}
 
     def input_specs(self) -> tuple[TensorSpec, ...]:
-        return tuple(
-            TensorSpec(name, type.dtype, tuple(map(_spelled, type.shape)))
-            for name, type in self._types.items()
-        )
+        return tuple(spec_of(name, type) for name, type in self._types.items())
 
     def output_specs(self) -> tuple[TensorSpec, ...]:
         """As declared. A missing dtype is `object`, and a missing shape is `("...",)`."""
@@ -94,10 +90,6 @@ def _declared(value: onnx.ValueInfoProto) -> tuple[DType, Declared]:
             raise UnsupportedError(f"{str(kind).removesuffix('_type')} values are not supported")
         tensor = value.type.tensor_type
         return element_type(tensor.elem_type), _sizes(tensor) if tensor.HasField("shape") else None
-
-
-def _spelled(size: Size) -> int | str:
-    return size if isinstance(size, int) else str(getattr(size, "name", size))
 
 
 def _hinted(value: onnx.ValueInfoProto) -> TensorSpec:
