@@ -9,7 +9,8 @@
 ; - A job is open while `@job` holds its ticket. A worker joins by writing that ticket to its
 ;   seat and then seeing it still posted. The caller withdraws the ticket and then looks at the
 ;   seats. Both are sequentially consistent, so at least one side sees the other. A worker falling
-;   asleep and a caller posting a ticket meet in the same way.
+;   asleep and a caller posting a ticket meet in the same way. Those writes are swaps, since QEMU
+;   on x86 lets an Arm load-acquire overtake a store-release.
 
 ; What belongs to one thread. No two seats share a cache line, even one of 128 bytes.
 %Seat = type {
@@ -110,7 +111,7 @@ post:
   store atomic ptr %run, ptr getelementptr (%Job, ptr @job, i64 0, i32 1) monotonic, align 8
   store ptr %task, ptr getelementptr (%Job, ptr @job, i64 0, i32 2)
   store ptr %arguments, ptr getelementptr (%Job, ptr @job, i64 0, i32 3)
-  store atomic i64 %ticket, ptr @job seq_cst, align 8
+  atomicrmw xchg ptr @job, i64 %ticket seq_cst
   br label %rouse
 
 rouse:
@@ -122,7 +123,7 @@ rouse:
 
 take_part:
   call void @work(i64 0, i64 %team)
-  store atomic i64 0, ptr @job seq_cst, align 8
+  atomicrmw xchg ptr @job, i64 0 seq_cst
   br label %gather
 
 gather:
@@ -286,7 +287,7 @@ start:
 idle:
   %previous = phi i64 [0, %start], [%ticket, %leave]
   %ticket = call i64 @await_job(i64 %thread, i64 %previous)
-  store atomic i64 %ticket, ptr %joined.at seq_cst, align 8
+  atomicrmw xchg ptr %joined.at, i64 %ticket seq_cst
   %posted = load atomic i64, ptr @job seq_cst, align 8
   %is_open = icmp eq i64 %posted, %ticket
   br i1 %is_open, label %take_part, label %leave
@@ -352,7 +353,7 @@ start:
   %mutex = getelementptr %Seat, ptr @seats, i64 %thread, i32 4
   %condition = getelementptr %Seat, ptr @seats, i64 %thread, i32 5
   call i32 @pthread_mutex_lock(ptr %mutex)
-  store atomic i64 1, ptr %asleep.at seq_cst, align 8
+  atomicrmw xchg ptr %asleep.at, i64 1 seq_cst
   %ticket = call i64 @new_ticket(i64 %thread, i64 %previous)
   %is_found = icmp ne i64 %ticket, 0
   br i1 %is_found, label %rise, label %wait
