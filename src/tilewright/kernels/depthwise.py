@@ -21,7 +21,7 @@ from tilewright.kernels.images import Image, Reader
 from tilewright.kernels.matrices import Matrix
 from tilewright.kernels.task import Launch, Task
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import Type, Value
+from tilewright.vector.ir import Value
 
 STRIP = 8
 MOST_CHANNELS = 256
@@ -98,7 +98,7 @@ class _Slide:
 
     def _totals(self, pixel: Index, channel: Size, copy: Size) -> Values:
         """The results for a whole strip from `pixel` on, even if the line ends sooner."""
-        b, lanes, window = self.task.b, self.task.elements.lanes, self.windows.window
+        b, window = self.task.b, self.windows.window
         across = window[-1]
         unrolled = across if isinstance(across, int) and 0 < across <= MOST_UNROLLED_TAPS else 1
 
@@ -124,5 +124,5 @@ class _Slide:
             places = list(uses)
             return self.image.between(places[0], places[-1], take)
 
-        start = b.constant(self.start, Type(self.image.dtype, (lanes.width,) if lanes else ()))
+        start = self.task.elements.filled(self.start, self.image.dtype)
         return b.fold_each(product(window) // unrolled, [start] * self.strip, advance)

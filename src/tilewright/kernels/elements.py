@@ -13,7 +13,7 @@ from functools import partial, reduce
 
 from tilewright.ir import ops
 from tilewright.ir.access import operand_indices
-from tilewright.ir.dtypes import F32, DType, working_type
+from tilewright.ir.dtypes import F32, DType, Scalar, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, flatten, split_linear
 from tilewright.ir.sizes import Size, bounds, known_le
@@ -59,6 +59,11 @@ class Elements:
     def width_for(self, count: Size) -> int:
         """No more lanes than `count` elements can fill."""
         return 1 << (int(max(1, min(bounds(count)[1], self.width))) - 1).bit_length()
+
+    def filled(self, value: Scalar, dtype: DType, width: int = 1) -> Value:
+        """What a loop carries at first: as wide as the current vector, or else `width`."""
+        lanes = self.lanes.width if self.lanes else width
+        return self.b.constant(value, Type(dtype, (lanes,) if lanes > 1 else ()))
 
     @contextmanager
     def _using(self, lanes: Lanes | None) -> Iterator[None]:
@@ -238,9 +243,8 @@ class Elements:
         combine = partial(pointwise.apply, b, combiner.value)
         last = max((axis for axis in axes if x.shape[axis] != 1), default=axes[-1])
         width = 1 if self.lanes else self.accumulator_width(x.shape[last])
-        lanes = self.lanes.width if self.lanes else width
-        type = Type(working_type(x.dtype), (lanes,) if lanes > 1 else ())
-        start = [b.constant(combiner.identity(type.dtype), type)]
+        dtype = working_type(x.dtype)
+        start = [self.filled(combiner.identity(dtype), dtype, width)]
 
         def total(partial_index: Index, rest: Index) -> Value:
             axis = len(partial_index)

@@ -87,8 +87,7 @@ class _Line:
             self.write(position, total)
             return [total]
 
-        lanes = self.task.elements.lanes
-        start = b.constant(combiner.identity(dtype), Type(dtype, (lanes.width,) if lanes else ()))
+        start = self.task.elements.filled(combiner.identity(dtype), dtype)
         b.fold_each(self.length, [start], advance)
 
     def sort(self) -> None:

@@ -42,9 +42,7 @@ def keys_needed(head: Head) -> Size:
         def look(key: Size, last: Values) -> Values:
             return [b.select(is_masked(first + row, key), last[0], b.size(key + 1))]
 
-        (lanes,) = elements.fold_across(
-            keys, width, [b.constant(0, Type(I64, (width,) * (width > 1)))], look
-        )
+        (lanes,) = elements.fold_across(keys, width, [elements.filled(0, I64, width)], look)
         last = b.combine_lanes(lanes, b.max)
         return [b.max(end[0], b.select(last > 0, last, b.size(keys)))]
 

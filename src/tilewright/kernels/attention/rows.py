@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tilewright.ir.sizes import Size
 from tilewright.kernels.attention.head import Head
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import Type, Value
+from tilewright.vector.ir import Value
 
 
 def attend_by_rows(head: Head, result: Value) -> None:
@@ -21,7 +21,7 @@ def attend_by_rows(head: Head, result: Value) -> None:
         combine: Callable[[Value, Value], Value],
     ) -> Value:
         width = elements.width_for(count)
-        initial = [b.constant(start, Type(dtype, (width,) * (width > 1)))]
+        initial = [elements.filled(start, dtype, width)]
         (lanes,) = elements.fold_across(
             count, width, initial, lambda i, x: [combine(term(i), x[0])]
         )
@@ -66,9 +66,7 @@ def attend_by_rows(head: Head, result: Value) -> None:
                 value = b.convert(head.element(head.v, key, feature), dtype)
                 return [b.fma(head.get(scores, key), value, carried[0])]
 
-            (weighted,) = b.fold_each(
-                keys, [b.constant(0, Type(dtype, (width,) * (width > 1)))], advance
-            )
+            (weighted,) = b.fold_each(keys, [elements.filled(0, dtype)], advance)
             if not head.op.reweigh:
                 weighted = head.normalized(weighted, highest, total)
             head.put(result, row * features + feature, weighted)
