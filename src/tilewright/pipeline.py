@@ -39,6 +39,7 @@ from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import move_transposes
 from tilewright.passes.unify import unify_sizes
 from tilewright.runtime.executable import Executable
+from tilewright.stopwatch import timed
 from tilewright.targets import Target
 from tilewright.vector.ir import Function, Module
 from tilewright.vector.lowering import lower_function
@@ -71,8 +72,9 @@ def pass_names(optimize: bool) -> list[str]:
 def run_passes(graph: Graph, context: Context, names: Iterable[str] | None = None) -> None:
     """Each pass runs on the graph, and on the bodies of its branches and loops."""
     for name in pass_names(context.optimize) if names is None else names:
-        for region in [graph] if name == "unify" else _innermost_first(graph):
-            PASSES[name](region, context)
+        with timed(name):
+            for region in [graph] if name == "unify" else _innermost_first(graph):
+                PASSES[name](region, context)
         if context.verify:
             try:
                 verify(graph)
@@ -104,7 +106,8 @@ class Compiled:
         self._indirect = indirect
         self.program, self.context, self.target = program, context, context.target
         self._legalize, self.weights, self._units = legalize, Weights(), Units(self.target)
-        self.schedule = bufferize(program.graph, self.weights, aliases=context.optimize)
+        with timed("bufferize"):
+            self.schedule = bufferize(program.graph, self.weights, aliases=context.optimize)
         if context.verify:
             verify_schedule(self.schedule)
 
@@ -113,9 +116,13 @@ class Compiled:
         yield from list(self._units.module.values())
         if ENTRY not in self._units.module:
             for step in self.schedule.launches():
-                yield from self._units.add(step)
+                with timed("emit", step.kernel.kind):
+                    functions = self._units.add(step)
+                yield from functions
             table = list(self.weights.extents) if self._indirect else None
-            yield emit_entry(self.program, self.schedule, self._units, table)
+            with timed("emit entry"):
+                entry = emit_entry(self.program, self.schedule, self._units, table)
+            yield entry
 
     @cached_property
     def module(self) -> Module:
@@ -140,10 +147,13 @@ class Compiled:
         with Background[bytes]() as llvm, Background[None]() as packer:
             weights, jobs = self.weights.packing()
             for job in jobs:
-                packer.submit(job)
+                packer.submit(timed("weights")(job))
             for function in self._emit():
-                legal = replace(self._legalize(function, self.target), exported=True)
-                llvm.submit(partial(emit_unit, write_llvm({legal.name: legal}), self.target))
+                with timed("legalize", function.name):
+                    legal = replace(self._legalize(function, self.target), exported=True)
+                with timed("write", function.name):
+                    text = write_llvm({legal.name: legal})
+                llvm.submit(timed("llvm", function.name)(partial(emit_unit, text, self.target)))
             packer.results()
             *units, code = llvm.results()
         is_shared = self._indirect or not all(guard.strict for guard in self.program.guards)

@@ -101,6 +101,7 @@ def test_check(tilewright):
         ("--passes simplify,raise", "attention("),
         ("--emit mlir", "linalg.softmax"),
         ("--emit buffers", "launch attention("),
+        ("--time", "legalize"),
         ("--emit vector", "outer_product("),
         ("--emit legal", "= fma("),
         ("--emit llvm --passes simplify", "@llvm.fma"),

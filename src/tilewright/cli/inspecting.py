@@ -15,9 +15,10 @@ from typer import Option
 from tilewright.cli import options
 from tilewright.cli.terminal import name_some, say, say_wrapped, show_table, working
 from tilewright.errors import Error, UnsupportedError
-from tilewright.options import FULL_PRECISION
+from tilewright.options import FULL_PRECISION, Options
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.threads import thread_count
+from tilewright.stopwatch import Lap, recorded_laps, timed
 
 if TYPE_CHECKING:
     from tilewright.ir.program import Program
@@ -181,6 +182,7 @@ def opt(
     model: options.ModelPath,
     passes: Annotated[str, Option(metavar="A,B", help="The passes to run, or `all`.")] = "",
     emit: Annotated[Stage, Option(help="The stage to print.")] = Stage.GRAPH,
+    time: Annotated[bool, Option("--time", help="Compile, and print each stage's time.")] = False,
     target: options.Target = "host",
     shape: options.Shapes = None,
     function: options.Function = None,
@@ -195,6 +197,12 @@ def opt(
     """
     if model.suffix == ".vec":
         print(_vector_stage(model, emit, target))
+        return
+    settings = options.settings(target, shape, function, True, precision, only, state)
+    if time:
+        if passes or emit is not Stage.GRAPH:
+            raise Error("--time runs the whole compiler, so it takes neither --passes nor --emit")
+        _show_times(model, settings)
         return
     from tilewright.bufferize.printer import format_schedule
     from tilewright.frontends.mlir.writer import format_mlir
@@ -212,7 +220,6 @@ def opt(
         raise Error("no pass can follow tokenize, except assemble")
     if is_code and "tokenize" not in names:
         names += pass_names(optimize=False)
-    settings = options.settings(target, shape, function, True, precision, only, state)
     program, context = options.read_program(model, settings)
     run_passes(program.graph, context, names)
     if emit is Stage.GRAPH:
@@ -227,6 +234,27 @@ def opt(
             print(format_module(compiled.module if emit is Stage.VECTOR else compiled.legal))
         else:
             print(compiled.llvm if emit is Stage.LLVM else compiled.assembly)
+
+
+def _show_times(model: Path, settings: Options) -> None:
+    with recorded_laps() as laps:
+        with timed("import"):
+            from tilewright.pipeline import lower
+        with timed("read"):
+            program, context = options.read_program(model, settings)
+        executable = lower(program, context).executable
+    stages: dict[str, list[Lap]] = {}
+    for lap in laps:
+        stages.setdefault(lap.stage, []).append(lap)
+
+    def row(stage: str, laps: list[Lap]) -> tuple[object, ...]:
+        worst = max(laps, key=lambda lap: lap.seconds)
+        longest = worst.subject and f"{worst.subject}, {1e3 * worst.seconds:.0f} ms"
+        return stage, len(laps), f"{1e3 * sum(lap.seconds for lap in laps):.0f}", longest
+
+    show_table(["stage", " times", " CPU ms", "longest"], [row(*x) for x in stages.items()])
+    total = sum(lap.seconds for lap in laps)
+    say(f"\n{total:.2f} CPU seconds for {len(executable.objects)} units")
 
 
 def _vector_stage(path: Path, emit: Stage, target_name: str) -> str:
