@@ -1,5 +1,6 @@
 """`torch.compile(backend="tilewright")` as its users meet it, running generated code."""
 
+import runpy
 from collections import Counter
 
 import numpy as np
@@ -217,3 +218,14 @@ def test_generate(programs, options):
     model.forward = compiled(model.forward, fullgraph=True, options=options)
     torch.testing.assert_close(generate(), expected)
     assert 2 <= len(programs) <= 3  # The prompt, the first step, and every later step.
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_an_old_pytorch_is_refused_by_its_version(monkeypatch):
+    def load(version):
+        monkeypatch.setattr(torch, "__version__", version)
+        runpy.run_module("tilewright.frontends.torch.compatibility")
+
+    load("2.10.0.dev20251001")
+    with pytest.raises(tw.UnsupportedError, match=r"PyTorch 2\.10 or later.* 2\.9\.1"):
+        load("2.9.1+cpu")

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 import tilewright as tw
@@ -107,25 +108,82 @@ def test_modules_of_one_class_keep_their_own_weights(interpreted, programs, x):
         torch.testing.assert_close(frozen(block)(x), block(x))
 
 
-def test_an_edit_through_data_is_missed_whole(programs, x):
+def fused_step(block):
+    for parameter in block.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(block.parameters(), lr=0.1, fused=True).step()
+
+
+UNTRACKED_EDITS = {
+    "fused optimizer": fused_step,
+    "data": lambda block: block.linear.weight.data[2, 1].add_(1),
+    "numpy": lambda block: block.linear.weight.detach().numpy()[1, 3:].__iadd__(1),
+}
+
+
+@pytest.mark.parametrize("edit", UNTRACKED_EDITS)
+def test_edits_that_pytorch_does_not_count_are_seen(programs, x, edit):
     block = Block()
     fast = frozen(block)
-    before = fast(x)
-    for parameter in block.parameters():
-        parameter.data.mul_(2)
-    assert torch.equal(fast(x), before)
-    torch.autograd.graph.increment_version(block.parameters())
+    fast(x)
+    UNTRACKED_EDITS[edit](block)
     torch.testing.assert_close(fast(x), block(x))
 
 
-def test_weights_made_in_inference_mode_stay_inputs(interpreted, programs, x):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_untracked_edits_to_a_row_or_column_of_a_large_weight_are_seen(
+    interpreted, programs, transposed
+):
+    layer, x = nn.Linear(900, 600, bias=False), torch.ones(1, 900)
+    if transposed:
+        layer.weight = nn.Parameter(layer.weight.T.contiguous().T)
+    fast = frozen(layer)
+    fast(x)
+    parts = [np.s_[317], np.s_[:, 451], np.s_[:100, 700:], np.s_[0, 0], np.s_[-1, -1]]
+    for part in parts:
+        layer.weight.data[part] += 1
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+    assert len(programs) == 1 + len(parts)
+
+
+@pytest.mark.parametrize("shape", [(700,), (30, 500), (500, 30), (40, 24, 3, 3), (1, 9, 1)])
+def test_a_spread_meets_every_position_of_every_axis(shape):
+    from tilewright.integrations.torch_backend.samples import spread
+
+    offsets = spread(shape, torch.empty(shape).stride())
+    assert len(offsets) <= max(shape) + 2
+    assert [len(set(x)) for x in np.unravel_index(offsets, shape)] == list(shape)
+
+
+def test_weights_stay_in_the_memory_that_their_owner_gave(programs, x, tmp_path):
+    block = Block()
+    mapped = np.memmap(tmp_path / "weight", np.float32, "w+", shape=(3, 4))
+    block.linear.weight = nn.Parameter(torch.from_numpy(mapped))
+    fast = frozen(block, precision=16)
+    for value in 1, 2:
+        mapped[1] = value
+        torch.testing.assert_close(fast(x), block(x), rtol=2e-3, atol=2e-3)
+        assert block.linear.weight.data_ptr() == mapped.ctypes.data
+
+
+def test_a_table_that_is_only_looked_up_is_read_in_place(interpreted, programs):
+    model, ids = nn.Sequential(nn.Embedding(9000, 64), nn.Linear(64, 3)), torch.tensor([77])
+    fast = frozen(model)
+    fast(ids)
+    model[0].weight.data[77, 5] += 1
+    torch.testing.assert_close(fast(ids), model(ids))
+    assert [len(program.inputs) for program in programs] == [2]
+
+
+def test_weights_made_in_inference_mode_are_narrowed_and_watched(programs):
     with torch.inference_mode():
-        block = Block()
-        fast = frozen(block)
-        fast(x)
-        block.load_state_dict(Block().state_dict())
-        torch.testing.assert_close(fast(x), block(x))
-    assert len(programs) == 1
+        layer, x = nn.Linear(128, 64), torch.randn(8, 128)
+        fast = frozen(layer, precision=8)
+        for _ in range(2):
+            assert 1e-4 < (fast(x) - layer(x)).norm() / layer(x).norm() < 3e-2
+            layer.load_state_dict(nn.Linear(128, 64).state_dict())
+    assert [len(program.inputs) for program in programs] == [1, 1]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

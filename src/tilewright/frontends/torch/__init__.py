@@ -12,6 +12,7 @@ import torch
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.signature import input_types
+from tilewright.frontends.torch import compatibility as compatibility
 from tilewright.frontends.torch import operators as operators
 from tilewright.frontends.torch.inputs import inputs_of
 from tilewright.frontends.torch.places import located, place_of

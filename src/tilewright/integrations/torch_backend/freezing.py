@@ -1,7 +1,8 @@
 """Compiles a graph with its parameters and buffers as constants, and again when they change.
 
 Dynamo gives all modules of a class one graph, and passes their weights as arguments. So each set
-of weights gets code of its own, which every call looks up by their identities and versions.
+of weights gets code of its own, which every call looks up by their identities and versions, and
+then checks against `samples` of their elements.
 """
 
 import weakref
@@ -11,40 +12,41 @@ from typing import Any
 
 import torch
 
-from tilewright.frontends.torch.tensors import Tensor, as_array
+from tilewright.frontends.torch.tensors import Tensor
 from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
+from tilewright.integrations.torch_backend.samples import samples_of
 
 
 @dataclass(frozen=True)
 class Weight:
     position: int
     is_buffer: bool
-    is_statistic: bool
-    """A batch norm in training changes these and not their versions, so their bytes count."""
 
-    def stamp(self, tensor: Tensor) -> tuple[Hashable, ...]:
-        """Its identity first, and then whatever differs after an edit."""
-        if tensor.is_inference():
-            return (None,)
-        contents = self.is_statistic and as_array(tensor).tobytes()
-        return id(tensor), tensor.data_ptr(), tensor._version, contents
+
+def _stamp(tensor: Tensor) -> tuple[Hashable, ...]:
+    """Its identity first, and then whatever differs after an edit that PyTorch counts."""
+    return id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
 
 
 def weights_of(capture: Capture, graph: Any, updated: Sequence[int]) -> list[Weight]:
-    """The parameters and buffers that have fixed shapes, and that the graph does not update."""
+    """The parameters and buffers that have fixed shapes, and that the graph does not update.
+
+    A table that is only looked up gains nothing as a constant, and is read where it lies.
+    """
     weights = []
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
         index = capture.position_of(node)
         if index is None or position in updated:
+            continue
+        if all(x.target is torch.ops.aten.embedding.default for x in node.users):
             continue
         origin = capture.origins[index]
         is_buffer = bool(origin.source) and "._buffers[" in origin.source.name
         if not (is_buffer or isinstance(origin.example, torch.nn.Parameter)):
             continue
         if all(isinstance(n, int) for n in (*node.meta["val"].shape, *node.meta["val"].stride())):
-            is_statistic = is_buffer and any("batch_norm" in str(x.target) for x in node.users)
-            weights.append(Weight(position, is_buffer, is_statistic))
+            weights.append(Weight(position, is_buffer))
     return weights
 
 
@@ -52,9 +54,8 @@ class _Variant:
     """The code for one set of weights. It goes with the first of them to be freed."""
 
     def __init__(self, computation: Computation, tensors: dict[Weight, Tensor]) -> None:
-        # PyTorch counts no edits to a tensor that was made in inference mode.
-        tensors = {weight: x for weight, x in tensors.items() if not x.is_inference()}
-        self._stamps = {weight: weight.stamp(x) for weight, x in tensors.items()}
+        self._stamps = {weight: _stamp(x) for weight, x in tensors.items()}
+        self._samples = samples_of(tensors)
         code = [computation.compile({weight.position: x for weight, x in tensors.items()})]
         self.code: list[Callable[[list[Any]], Any]] = code
         self._storages = {
@@ -62,12 +63,16 @@ class _Variant:
             for weight, x in tensors.items()
         }
 
+    def is_current(self) -> bool:
+        """For arguments that have its stamps."""
+        return not any(sample.has_changed() for sample in self._samples.values())
+
     def outdated(self, arguments: list[Any]) -> set[Weight]:
         """Those of its weights that are gone, or are among `arguments` and have been edited."""
         found = {weight for weight, storage in self._storages.items() if storage() is None}
         for weight, old in self._stamps.items():
-            new = weight.stamp(arguments[weight.position])
-            if new[0] == old[0] and new != old:
+            new = _stamp(arguments[weight.position])
+            if new[0] == old[0] and (new != old or self._samples[weight].has_changed()):
                 found.add(weight)
         return found
 
@@ -81,12 +86,12 @@ class Frozen:
 
     def __call__(self, arguments: list[Any]) -> Any:
         variant = self._variants.get(self._key(self._weights, arguments))
-        run = next(iter(variant.code), None) if variant else None
+        run = next(iter(variant.code), None) if variant and variant.is_current() else None
         return (run or self._compile(arguments))(arguments)
 
     @staticmethod
     def _key(weights: list[Weight], arguments: list[Any]) -> Hashable:
-        return tuple([weight.stamp(arguments[weight.position]) for weight in weights])
+        return tuple([_stamp(arguments[weight.position]) for weight in weights])
 
     def _compile(self, arguments: list[Any]) -> Callable[[list[Any]], Any]:
         for key, variant in list(self._variants.items()):
