@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tilewright.cache.models import Found, cached
+from tilewright.cache.origin import Origin
 from tilewright.frontends import Source, check_source, format_of, read
 from tilewright.frontends.values import CallNeededError
 from tilewright.options import Options, Shapes, StatePairs
@@ -12,8 +14,6 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.shield import shielded
 from tilewright.runtime.threads import thread_count
-from tilewright.shipping.cache import Found, cached
-from tilewright.shipping.origin import Origin
 from tilewright.specialization import VariantBuilder, generate, settings_of
 
 if TYPE_CHECKING:

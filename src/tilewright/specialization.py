@@ -7,13 +7,13 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
+from tilewright.cache.models import cached_by_fingerprint
+from tilewright.cache.origin import Origin
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.options import Options
 from tilewright.runtime import cpu
 from tilewright.runtime.executable import Compilation, Executable
 from tilewright.runtime.guards import Call, Guard
-from tilewright.shipping.cache import cached_by_fingerprint
-from tilewright.shipping.origin import Origin
 
 if TYPE_CHECKING:
     from tilewright.frontends.onnx import Reader

@@ -99,7 +99,9 @@ class WatchedFile:
             )
 
 
-def write_atomically(path: Path, chunks: Iterable[Chunk], *, durable: bool = True) -> None:
+def write_atomically(
+    path: Path, chunks: Iterable[Chunk], *, durable: bool = True, mode: int = 0o666
+) -> None:
     """Replaces by renaming, so those who have mapped the old file keep it.
 
     A `durable` file is whole even after a power cut, at the price of waiting for the disk.
@@ -109,7 +111,7 @@ def write_atomically(path: Path, chunks: Iterable[Chunk], *, durable: bool = Tru
     try:
         if real.exists() and not real.is_file():
             raise Error(f"{path} cannot be written: it is not a regular file")
-        with partial.open("xb") as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.writelines(chunks)
             if durable:
                 file.flush()

@@ -33,13 +33,13 @@ _PAGE = 16384
 _PIECE = 8 << 20
 
 
-def write(compiled: Compilation | Executable, path: Path, *, durable: bool = True) -> None:
+def write(compiled: Compilation | Executable, path: Path) -> None:
     whole = Compilation.of(compiled) if isinstance(compiled, Executable) else compiled
-    write_atomically(path, _chunks(whole), durable=durable)
+    write_atomically(path, chunks(whole))
 
 
 def to_bytes(compilation: Compilation) -> bytes:
-    return b"".join(_chunks(compilation))
+    return b"".join(chunks(compilation))
 
 
 def read(path: Path) -> Compilation:
@@ -85,7 +85,7 @@ class _WeightsArea:
         return self._offsets[address, size], size
 
 
-def _chunks(compilation: Compilation) -> list[Chunk]:
+def chunks(compilation: Compilation) -> list[Chunk]:
     first, *others = compilation.variants
     if first.file:
         first.file.check()

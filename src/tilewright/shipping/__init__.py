@@ -1,1 +1,1 @@
-"""Compiled models away from the compiler: the cache, the C export and runs under an emulator."""
+"""Compiled models away from the compiler: the C export and runs under an emulator."""

@@ -10,10 +10,10 @@ import tilewright as tw
 from tests.frontends.onnx.support import data, single
 from tests.runtime.probe import FIRST_WEIGHT, WEIGHT, executable, plan
 from tests.support import posix_only
+from tilewright.cache import models, origin, store
+from tilewright.cache.origin import Origin
 from tilewright.runtime.files import version_of
 from tilewright.runtime.model import Model
-from tilewright.shipping import cache, origin
-from tilewright.shipping.origin import Origin
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def compiles(source, settings="", meanwhile=lambda: None, files=()):
         calls.append(meanwhile())
         return executable(), versions
 
-    found = cache.cached(
+    found = models.cached(
         Origin(source.encode() if isinstance(source, str) else source), settings, compile
     )
     assert Model(found.executable, 1)(plan())[0, FIRST_WEIGHT] == WEIGHT
@@ -43,7 +43,7 @@ def test_only_the_same_material_and_compiler_hit(folder, monkeypatch):
     assert not compiles(b"ab", "c")
     assert compiles(b"a", "bc")
     assert folder.stat().st_mode & 0o777 == 0o700 or os.name == "nt"
-    monkeypatch.setattr(cache, "_compiler_digest", lambda: b"edited")
+    monkeypatch.setattr(store, "_compiler_digest", lambda: b"edited")
     assert compiles(b"ab", "c")
 
 
@@ -92,7 +92,7 @@ def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch
     for file in (mine, abandoned, *entries):
         file.touch()
         os.utime(file, (1, 1))
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 2 * entries[0].stat().st_size + 100)
+    monkeypatch.setattr(store, "SIZE_LIMIT", 2 * entries[0].stat().st_size + 100)
     assert not compiles("a") and compiles("c")
     assert not compiles("a") and compiles("b")
     assert mine.exists() and not abandoned.exists()
@@ -127,6 +127,52 @@ def test_an_unusable_cache_warns_once_and_compiles(folder, monkeypatch, fault):
 
 @posix_only
 def test_writers_readers_and_evictions_may_race(monkeypatch):
-    monkeypatch.setattr(cache, "SIZE_LIMIT", 50_000)
+    monkeypatch.setattr(store, "SIZE_LIMIT", 50_000)
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(4) as pool:
         assert any(list(pool.map(lambda i: compiles(str(i % 5)), range(100))))
+
+
+def seen_as(monkeypatch, owner):
+    """This process is user 1000, and every file is `owner`'s."""
+
+    def owned(stat):
+        def changed(*arguments, **keywords):
+            status = stat(*arguments, **keywords)
+            times = {x: getattr(status, x) for x in ("st_mtime_ns", "st_ctime_ns")}
+            return os.stat_result((*status[:4], owner, *status[5:]), times)
+
+        return changed
+
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(os, "stat", owned(os.stat))
+    monkeypatch.setattr(os, "fstat", owned(os.fstat))
+
+
+@posix_only
+def test_a_cache_that_only_root_can_write_is_read(monkeypatch):
+    compiles("a")
+    seen_as(monkeypatch, owner=0)
+    with warnings.catch_warnings(action="error"):
+        assert not compiles("a")
+
+
+@posix_only
+def test_another_users_cache_is_not_read(monkeypatch):
+    compiles("a")
+    seen_as(monkeypatch, owner=1001)
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert compiles("a")
+
+
+@posix_only
+def test_an_entry_that_others_can_write_is_replaced_whatever_the_umask(folder):
+    compiles("a")
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    umask = os.umask(0)
+    try:
+        with pytest.warns(RuntimeWarning, match="other users can write"):
+            assert compiles("a")
+    finally:
+        os.umask(umask)
+    assert not compiles("a")

@@ -1,0 +1,1 @@
+"""The compile cache: `store` keeps files by a hash, and `models` keeps whole models there."""

@@ -1,0 +1,61 @@
+"""Whole models in the cache, as `.tw` files.
+
+Which further files a model names is known only once it has been parsed. So a miss lists them in a
+`.json` file under the hash of the model alone, and a hit imports no reader.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from tilewright.cache.origin import Origin
+from tilewright.cache.store import Store, entry_name
+from tilewright.runtime import saved
+from tilewright.runtime.executable import Compilation, Executable
+
+Compile: TypeAlias = Callable[[], tuple[Executable, Mapping[str, object]]]
+"""Also gives the further files that the model names, as `Program.data_files` has them."""
+
+
+class Found(NamedTuple):
+    executable: Executable
+    fingerprint: bytes | None
+    """Of what it was compiled from, if that is known."""
+
+
+def cached(origin: Origin, settings: str, compile: Compile) -> Found:
+    """What `compile` returns, or returned before for the same model, settings and compiler."""
+    store = Store.open()
+    listing = origin.digest and entry_name(".json", origin.digest)
+    if store and listing:
+        files = store.read(listing, lambda file: [*map(str, json.load(file))]) or ()
+        fingerprint = origin.fingerprint(files) or b""
+        if executable := _load(store, entry_name(".tw", fingerprint, settings)):
+            return Found(executable, fingerprint)
+    executable, versions = compile()
+    found = Found(executable, origin.fingerprint_as_read(versions))
+    if store and listing and found.fingerprint:
+        _keep(store, entry_name(".tw", found.fingerprint, settings), executable)
+        if versions:
+            store.write({listing: [json.dumps(list(versions)).encode()]})
+    return found
+
+
+def cached_by_fingerprint(
+    fingerprint: bytes, settings: str, compile: Callable[[], Executable]
+) -> Executable:
+    """For a model that has been read already."""
+    if (store := Store.open()) is None:
+        return compile()
+    name = entry_name(".tw", fingerprint, settings)
+    if (executable := _load(store, name)) is None:
+        _keep(store, name, executable := compile())
+    return executable
+
+
+def _load(store: Store, name: str) -> Executable | None:
+    return store.read(name, lambda file: saved.from_file(file, name).variants[0])
+
+
+def _keep(store: Store, name: str, executable: Executable) -> None:
+    store.write({name: saved.chunks(Compilation.of(executable))})
