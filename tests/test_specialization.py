@@ -176,6 +176,15 @@ def test_a_call_that_no_variant_accepts_compiles_once(compiles):
     assert len(compiles) == 2
 
 
+def test_no_name_can_pass_a_bad_call_off_as_a_broken_guard(compiles):
+    source = parse("(float[a, 1, b] x, float[3] z) => (y, w) { y = Squeeze(x)  w = Neg(z) }")
+    guard, *_ = tw.compile(source)._executable.guards
+    name = source.graph.input[1].name = source.graph.node[1].input[0] = guard.refusal
+    with pytest.raises(tw.InputError, match="has size 4 on axis 0"):
+        tw.compile(source).run({"x": weights(2, 1, 3), name: weights(4)})
+    assert len(compiles) == 2
+
+
 def test_partial_pins():
     source = parse("(float[a, b, c] x, float[a, d] z) => (y, w) { y = Neg(x)  w = Neg(z) }")
     model = tw.compile(source, shapes={"x": (1, "n", None), "z": (None, "n")})

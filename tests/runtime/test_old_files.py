@@ -39,6 +39,16 @@ def test_an_old_pickled_session_runs(path):
     assert session.get_session_options().get_session_config_entry("key") == "value"
 
 
+@each_file(".tw", version="2-guard")
+def test_a_file_whose_code_tests_a_guard(path):
+    """It squeezes the positions of what is not zero. It has code for one of them, and for more."""
+    model = tw.load(path)
+    for x, y in [([0, 5, 6], [1, 2]), ([0, 5, 0], 1), ([4, 5, 0], [0, 1])]:
+        assert model(x).tolist() == y
+    with pytest.raises(tw.InputError, match="has rank 2"):
+        model([[1]])
+
+
 @each_file(".[tm]*", version=2)
 def test_a_file_with_state_strings_and_a_variant(path):
     """It sums all that it has seen, times a gain. For x86-64 it has the variant that takes one."""

@@ -6,6 +6,7 @@ from tilewright.ir.dtypes import F64, I64
 from tilewright.ir.sizes import Atom, Size, atoms_in, bounds, from_terms, terms
 from tilewright.runtime import abi
 from tilewright.runtime.abi import Status
+from tilewright.runtime.guards import Guard
 from tilewright.vector import ir
 from tilewright.vector.ir import INDEX, POINTER, STATUS, Operand, Type, Value
 from tilewright.vector.symbolic import SizeBuilder
@@ -17,8 +18,11 @@ MOST_PRODUCT = 1 << 58
 
 
 class RunContext:
-    def __init__(self, b: SizeBuilder, address: Value, system: str) -> None:
+    def __init__(
+        self, b: SizeBuilder, address: Value, system: str, guards: Sequence[Guard]
+    ) -> None:
         self.b, self.address, self._system = b, address, system
+        self._numbers = {None: abi.BAD_CALL} | {x: i for i, x in enumerate(guards, 1)}
         self._checked: dict[Size, ir.Block] = {}
         self.stop_if(self._field("version", INDEX) < abi.VERSION, Status.WRONG_VERSION)
         self.threads = self._field("threads", INDEX)
@@ -32,7 +36,9 @@ class RunContext:
     def stop_if(self, condition: Value, status: Status) -> None:
         self.b.return_if(condition, self.b.constant(status, STATUS))
 
-    def explain(self, problem: str, details: Sequence[Value] = ()) -> None:
+    def explain(
+        self, problem: str, details: Sequence[Value] = (), guard: Guard | None = None
+    ) -> None:
         """Says why the run fails, if it does next. `<0>` and `<1>` stand for the details."""
         text = problem.replace("%", "%%").replace("\0", "")
         for i, detail in enumerate(details):
@@ -43,13 +49,20 @@ class RunContext:
                 )
             elif i == 0:
                 # A format may not skip an argument.
-                return self.explain(problem.replace("<1>", "<0>"), details[1:])
+                return self.explain(problem.replace("<1>", "<0>"), details[1:], guard)
         self.b.store(self.b.emit(ir.Text(text), [], POINTER), self._place("message"))
+        self.b.store(self.b.constant(self._numbers[guard]), self._place("check"))
         return None
 
-    def refuse_if(self, condition: Value, problem: str, details: Sequence[Value] = ()) -> None:
+    def refuse_if(
+        self,
+        condition: Value,
+        problem: str,
+        details: Sequence[Value] = (),
+        guard: Guard | None = None,
+    ) -> None:
         with self.b.when(condition):
-            self.explain(problem, details)
+            self.explain(problem, details, guard)
         self.stop_if(condition, Status.BAD_INPUT)
 
     def checked_size(self, size: Size) -> Value:

@@ -32,7 +32,7 @@ def emit_entry(
     b = SizeBuilder(units.module, ENTRY, [POINTER] * 4)
     b.function.exported = b.function.cold = True
     context_address, weights_address, inputs, outputs = b.arguments
-    context = RunContext(b, context_address, units.target.system)
+    context = RunContext(b, context_address, units.target.system, program.guards)
     b.sizes[THREADS] = context.threads
 
     places = {offset: place for place, offset in enumerate(table or ())}

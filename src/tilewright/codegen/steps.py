@@ -70,7 +70,7 @@ class _Walk:
                 left, right = map(context.checked_size, (check.left, check.right))
                 failed = b.compare("ne", left, right) if check.equal else left > right
                 problem = self.emitter.origins.problem(check)
-                context.refuse_if(failed, problem, [b.size(size) for size in check.shown])
+                context.refuse_if(failed, problem, [b.size(x) for x in check.shown], check.guard)
             case s.Reserve(slots):
                 self._reserve([*slots, self._scratch_sizes()])
             case s.Allocate(buffer):

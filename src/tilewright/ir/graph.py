@@ -21,6 +21,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtypes import Array, DType, short_name
 from tilewright.ir.indexing import split_linear
 from tilewright.ir.sizes import Atom, Expr, Shape, Size, Symbol, named_atoms, product, symbols_in
+from tilewright.runtime.guards import Guard
 
 Sources: TypeAlias = tuple[str, ...]
 """The names of the model's nodes that something came from."""
@@ -181,6 +182,8 @@ class Check:
     equal: bool
     problem: str = dataclasses.field(compare=False)
     shown: tuple[Size, Size] = dataclasses.field(compare=False)
+    guard: Guard | None = dataclasses.field(default=None, compare=False)
+    """Set if a call that fails it is not bad, but one for another variant."""
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:

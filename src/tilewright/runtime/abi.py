@@ -23,7 +23,7 @@ A task that may run for long calls `poll` now and then, and returns its status u
 On thread 0, which is the entry's, it also watches the clock and signals.
 
 A version only adds, so a runtime serves the code of every earlier one. Version 2 added `poll`, and
-the last argument of a task.
+the last argument of a task. Version 3 added `check`.
 """
 
 import ctypes
@@ -31,9 +31,11 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, TypeAlias
 
-VERSION = 2
+VERSION = 3
 MAX_RANK = 16
 ALIGNMENT = 64
+BAD_CALL = -1
+"""The number of every check that no variant of the code would pass."""
 
 Fields: TypeAlias = Sequence[Any]
 """Those of a record that another extends."""
@@ -66,6 +68,7 @@ class Context(ctypes.Structure):
 
     On `BAD_INPUT` the entry sets `message` to a printf format. It holds `%1$ld` and `%2$ld`, for
     the two `details`, and `%%`, and no other directive; the second never appears without the first.
+    It also sets `check`: to n if the nth of the code's guards failed, from 1, or to `BAD_CALL`.
     """
 
     _fields_: ClassVar[Fields] = (
@@ -78,6 +81,7 @@ class Context(ctypes.Structure):
         ("message", ctypes.c_char_p),
         ("details", ctypes.c_int64 * 2),
         ("poll", ctypes.c_void_p),
+        ("check", ctypes.c_int64),
     )
 
 

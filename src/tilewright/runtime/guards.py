@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tilewright.errors import InputError
 from tilewright.runtime.edges import Array
 
 Axis: TypeAlias = tuple[str, int]
@@ -41,9 +42,13 @@ class Guard:
         """True, too, if the call cannot tell."""
         return True
 
-    def explains(self, refusal: str) -> bool:
-        """For a guard that only the entry function can test: whether this is its message."""
-        return False
+
+class BrokenGuardError(InputError):
+    """The entry function has stopped at a guard that only it can test."""
+
+    def __init__(self, guard: Guard) -> None:
+        super().__init__(guard)
+        self.guard = guard
 
 
 @dataclass(frozen=True)
@@ -127,9 +132,6 @@ class Condition(Guard):
     @property
     def refusal(self) -> str:
         return f"this code assumes that {self}."
-
-    def explains(self, refusal: str) -> bool:
-        return self.refusal in refusal
 
     def __str__(self) -> str:
         return self.claim if self.truth else f"it is not so that {self.claim}"

@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Real
 from typing import NoReturn
@@ -16,11 +17,22 @@ from tilewright.runtime import abi, cpu, loader, native
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.native.records import Binding
+from tilewright.runtime.guards import BrokenGuardError, Condition, Guard
+from tilewright.runtime.native.records import Binding, Controls
 
 _NEVER = 1 << 62
 _SIGNAL_INTERVAL = 50_000_000
-"""Nanoseconds. A run on the main thread takes the GIL this often, to let signal handlers run."""
+"""Nanoseconds. A run on the main thread takes the GIL this often, to let signal handlers run.
+
+So does one with `CONTROLS`, to ask whether it should stop.
+"""
+
+CONTROLS: ContextVar[Controls | None] = ContextVar("controls", default=None)
+"""Those of the runs that this thread starts."""
+
+
+class StoppedError(Error):
+    """A run has met its timeout, or was told to stop."""
 
 
 def why_unrunnable(executable: Executable) -> str | None:
@@ -37,7 +49,7 @@ class Instance:
 
     def __init__(self, executable: Executable, threads: int) -> None:
         functions = native.functions()
-        self._run = functions.run
+        self._run, self._guards = functions.run, executable.guards
         self._library = loader.Library(executable.objects, executable.entry)
         self._memory = executable.weights, executable.constants
         table = np.array([x.ctypes.data for x in executable.constants], np.uintp)
@@ -65,13 +77,14 @@ class Instance:
     def run(self, arrays: list[Array], timeout: float | None = None) -> tuple[Array, ...]:
         """`arrays` come from `arrays.as_arrays`."""
         limit = _NEVER if timeout is None else _nanoseconds(timeout)
-        handles_signals = threading.get_ident() == threading.main_thread().ident
-        interval = _SIGNAL_INTERVAL if handles_signals else _NEVER
-        result = self._run(self._address, arrays, limit, interval)
+        controls = CONTROLS.get()
+        is_watched = controls or threading.get_ident() == threading.main_thread().ident
+        interval = _SIGNAL_INTERVAL if is_watched else _NEVER
+        address = controls and ctypes.addressof(controls)
+        result = self._run(self._address, arrays, limit, interval, address)
         if type(result) is tuple:
             return result
-        status, message, *details = result
-        raise _failure(status, message, details, timeout)
+        raise _failure(self._guards, timeout, *result)
 
 
 @dataclass(frozen=True)
@@ -97,16 +110,33 @@ def _nanoseconds(timeout: float) -> int:
 
 
 def _failure(
-    status: int, message: bytes | None, details: Sequence[int], timeout: float | None
+    guards: Sequence[Guard],
+    timeout: float | None,
+    status: int,
+    check: int,
+    message: bytes | None,
+    *details: int,
 ) -> Error:
     match status:
         case abi.Status.BAD_INPUT:
+            if (number := check or _numbers_of_version_2(guards).get(message, abi.BAD_CALL)) > 0:
+                return BrokenGuardError(guards[number - 1])
             fields = {"%%": "%", "%1$ld": str(details[0]), "%2$ld": str(details[1])}
             text = (message or b"the inputs do not fit the model").decode(errors="replace")
             return InputError(re.sub(r"%%|%[12]\$ld", lambda found: fields[found[0]], text))
         case abi.Status.OUT_OF_MEMORY:
             return Error("there is not enough memory to run the model on inputs of these sizes")
         case abi.Status.CANCELLED:
-            return Error(f"the run was stopped at its timeout of {timeout} s")
+            cause = "on request" if timeout is None else f"at its timeout of {timeout} s"
+            return StoppedError(f"the run was stopped {cause}")
         case _:
             return Error("the model was compiled for another version of Tilewright's runtime")
+
+
+def _numbers_of_version_2(guards: Sequence[Guard]) -> dict[bytes | None, int]:
+    """Its code sets no `check`, but each guard that it tests has one fixed message."""
+    return {
+        guard.refusal.replace("%", "%%").replace("\0", "").encode(): number
+        for number, guard in enumerate(guards, 1)
+        if isinstance(guard, Condition)
+    }

@@ -11,7 +11,7 @@ from tilewright.runtime.files import checked_path
 from tilewright.runtime.instance import why_unrunnable
 from tilewright.runtime.stream import Stream
 from tilewright.runtime.threads import thread_count
-from tilewright.runtime.variants import Build, Variants
+from tilewright.runtime.variants import Build, Variants, refusal_in
 
 
 class Model:
@@ -69,7 +69,7 @@ class Model:
                 results = usual.run(usual.values_of(feed), timeout)
                 return dict(zip(self._output_names, results, strict=False))
             except InputError as error:
-                refusals[usual] = str(error)
+                refusals[usual] = refusal_in(error)
         results = self._variants.run(feed, timeout, refusals)
         return dict(zip(self._output_names, results, strict=False))
 
@@ -86,7 +86,7 @@ class Model:
                 results = usual.run(inputs, None)
                 return results[0] if len(results) == 1 else results
             except InputError as error:
-                refusals[usual] = str(error)
+                refusals[usual] = refusal_in(error)
         results = self._variants.run(dict(zip(names, inputs, strict=True)), None, refusals)
         return results[0] if len(results) == 1 else results
 

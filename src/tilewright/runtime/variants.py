@@ -12,7 +12,7 @@ from tilewright.runtime.arrays import as_arrays, in_order
 from tilewright.runtime.dtypes import DType
 from tilewright.runtime.edges import PLAIN, Absent, Array, Crossing, Vocabulary
 from tilewright.runtime.executable import Compilation, Executable, Interface, Port, TensorSpec
-from tilewright.runtime.guards import Call, Guard, Value
+from tilewright.runtime.guards import BrokenGuardError, Call, Guard, Value
 from tilewright.runtime.instance import instantiate
 from tilewright.runtime.sharing import share_constants
 from tilewright.runtime.shield import shielded
@@ -25,6 +25,13 @@ forks.hold_during_forks(_TABLE_LOCK)
 
 Build: TypeAlias = Callable[[Call, Sequence[tuple[Executable, Guard]]], Executable]
 """Gives new code for a call. It gets what the call has tried, in order, and the failed guards."""
+
+Refusal: TypeAlias = Guard | str
+"""Why code did not run a call: the guard that it stopped at, or what is wrong with the call."""
+
+
+def refusal_in(error: InputError) -> Refusal:
+    return error.guard if isinstance(error, BrokenGuardError) else str(error)
 
 
 class Variant:
@@ -79,7 +86,7 @@ class Variants:
         return replace(self._compilation, variants=tuple(x.executable for x in ordered))
 
     def run(
-        self, feed: Mapping[str, Any], timeout: float | None, refusals: Mapping[Variant, str]
+        self, feed: Mapping[str, Any], timeout: float | None, refusals: Mapping[Variant, Refusal]
     ) -> tuple[Any, ...]:
         """Runs the variant whose guards hold. `refusals` has what `usual` said, if it was tried."""
         call = _call_of(self._compilation.interface, feed)
@@ -133,21 +140,19 @@ def _attempt(
     call: Call,
     feed: Mapping[str, Any],
     timeout: float | None,
-    refusal: str | None,
+    refusal: Refusal | None,
 ) -> tuple[Any, ...] | Guard:
     """The results, or the guard that the call fails. Raises `InputError` for a bad call."""
-    guards = variant.executable.guards
-    broken = [guard for guard in guards if not guard.holds(call)]
+    broken = [guard for guard in variant.executable.guards if not guard.holds(call)]
     if lenient := [guard for guard in broken if not guard.strict]:
         return lenient[0]
     if refusal is None:
         try:
             return variant.run(variant.values_of(feed), timeout)
         except InputError as error:
-            refusal = str(error)
-    for guard in guards:
-        if guard.explains(refusal):
-            return guard
+            refusal = refusal_in(error)
+    if isinstance(refusal, Guard):
+        return refusal
     advice = f" (with strict=False, the model does not insist that {broken[0]})" if broken else ""
     raise InputError(refusal + advice)
 

@@ -22,6 +22,7 @@ class Run(abi.Context):
         ("stop", AtomicWord),  # The status that ends it early, or 0.
         ("alarm", ctypes.c_int64),  # The time at which to call `on_alarm`, or 0 for never.
         ("on_alarm", ctypes.c_void_p),  # (run, now) says whether to cancel, and may set an alarm.
+        ("flushes_subnormals", ctypes.c_int64),
     )
 
 

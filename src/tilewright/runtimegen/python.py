@@ -9,7 +9,7 @@ import ctypes
 
 from tilewright.ir.dtypes import I64
 from tilewright.runtime.abi import MAX_RANK, Status, Tensor
-from tilewright.runtime.native.records import Binding, Functions
+from tilewright.runtime.native.records import Binding, Controls, Functions
 from tilewright.runtimegen import heap, libc, pool
 from tilewright.runtimegen.context import Run
 from tilewright.runtimegen.language import (
@@ -32,6 +32,8 @@ from tilewright.vector.ir import Value
 _release_gil = CFunction("PyEval_SaveThread", Pointer)
 _take_gil = CFunction("PyEval_RestoreThread", None, Pointer)
 _check_signals = CFunction("PyErr_CheckSignals", Int32)
+_call_object = CFunction("PyObject_CallNoArgs", Pointer, Pointer)
+_is_true = CFunction("PyObject_IsTrue", Int32, Pointer)
 _exception = CFunction("PyErr_Occurred", Pointer)
 _clear_exception = CFunction("PyErr_Clear", None)
 _hold = CFunction("Py_IncRef", None, Pointer)
@@ -71,6 +73,7 @@ class Call(Run):
         ("deadline", ctypes.c_int64),
         ("signal_interval", ctypes.c_int64),
         ("thread_state", ctypes.c_void_p),  # Python's.
+        ("should_stop", ctypes.c_void_p),
     )
 
 
@@ -83,13 +86,18 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
 
 @routine
 def run(
-    b: Code, binding: Ref[Binding], arrays: Pointer, timeout: Int, signal_interval: Int
+    b: Code,
+    binding: Ref[Binding],
+    arrays: Pointer,
+    timeout: Int,
+    signal_interval: Int,
+    controls: Ref[Controls],
 ) -> Pointer:
     """Runs a model on a list of contiguous, aligned arrays of the right dtypes.
 
     It is entered with the GIL, and releases it for the run. Times are in nanoseconds. Returns a
-    tuple of arrays, or the list [status, message, detail, detail], or null with the exception that
-    a signal handler raised.
+    tuple of arrays, or the list [status, check, message, detail, detail], or null with the
+    exception that a signal handler or `should_stop` raised. `controls` may be null.
     """
     inputs, outputs = (local(b, Tensor, n) for n in (binding.input_count, binding.output_count))
     with b.loop(0, binding.input_count) as i:
@@ -101,6 +109,9 @@ def run(
 
     call, time = libc.zeroed_local(b, Call), system(b).now()
     call.deadline, call.signal_interval, call.on_alarm = time + timeout, signal_interval, on_alarm
+    with b.when(~b.is_null(controls)):
+        call.should_stop = controls.should_stop
+        call.flushes_subnormals = controls.flushes_subnormals
     _set_alarm(b, call, time)
     call.thread_state = _release_gil(b)
     status = variable(b, run_model(b, call, binding, inputs, outputs))
@@ -112,7 +123,8 @@ def run(
         _clear_exception(b)
         status.value = Status.OUT_OF_MEMORY
     b.return_if(~b.is_null(_exception(b)), None)
-    return _build_value(b, "[iyLL]", status.value, call.message, call.details[0], call.details[1])
+    failure = status.value, call.check, call.message, call.details[0], call.details[1]
+    return _build_value(b, "[iLyLL]", *failure)
 
 
 def _set_alarm(b: Code, call: Ref[Call], time: Value) -> None:
@@ -123,15 +135,27 @@ def _set_alarm(b: Code, call: Ref[Call], time: Value) -> None:
 def on_alarm(b: Code, call: Ref[Call], time: Int) -> Flag:
     """Cancels at the deadline.
 
-    Before it, lets Python run its signal handlers, and cancels if one raises, as Ctrl-C's does.
+    Before it, lets Python run its signal handlers, and cancels if one raises, as Ctrl-C's does,
+    or if `should_stop` says so.
     """
     b.return_if(time >= call.deadline, True)
     _take_gil(b, call.thread_state)
-    has_raised = b.differ(_check_signals(b), 0)
+    stops = should_stop(b, call)
     _release_gil(b)
-    with b.when(~has_raised):
+    with b.when(~stops):
         _set_alarm(b, call, system(b).now())
-    return has_raised
+    return stops
+
+
+@routine
+def should_stop(b: Code, call: Ref[Call]) -> Flag:
+    b.return_if(b.differ(_check_signals(b), 0), True)
+    b.return_if(b.is_null(call.should_stop), False)
+    answer = _call_object(b, call.should_stop)
+    b.return_if(b.is_null(answer), True)
+    truth = _is_true(b, answer)
+    _drop(b, answer)
+    return b.differ(truth, 0)
 
 
 @routine

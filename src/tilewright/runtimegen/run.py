@@ -28,7 +28,8 @@ def run_model(
     run.parallel_for, run.poll = model.parallel_for, poll
     run.allocate, run.release = allocate, release
 
-    callers_mode = cpu(b).swap_float_mode(cpu(b).default_float_mode)
+    modes = b.constant(cpu(b).default_float_mode), b.constant(cpu(b).flushing_float_mode)
+    callers_mode = cpu(b).swap_float_mode(b.select(b.equal(run.flushes_subnormals, 0), *modes))
     status = b.call_address(model.entry, STATUS, run, model.weights, inputs, outputs)
     cpu(b).swap_float_mode(callers_mode)
     pool.leave(b, run)

@@ -112,7 +112,8 @@ class Assumptions:
             self._decided[indicator] = Condition(claim, truth)
         guard = self._decided[indicator]
         self.guards[guard] = None
-        b.graph.checks.setdefault(Check(indicator, int(guard.truth), True, guard.refusal, (0, 0)))
+        check = Check(indicator, int(guard.truth), True, guard.refusal, (0, 0), guard)
+        b.graph.checks.setdefault(check)
         return guard.truth
 
 

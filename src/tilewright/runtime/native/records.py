@@ -31,6 +31,15 @@ class Binding(LoadedModel):
     )
 
 
+class Controls(ctypes.Structure):
+    """What a caller may ask of a run beyond its timeout."""
+
+    _fields_ = (
+        ("should_stop", ctypes.py_object),  # Called now and then during the run, unless null.
+        ("flushes_subnormals", ctypes.c_int64),
+    )
+
+
 class Functions(ctypes.Structure):
     _fields_ = (
         ("open_heap", ctypes.PYFUNCTYPE(ctypes.c_void_p)),
@@ -41,7 +50,12 @@ class Functions(ctypes.Structure):
         (
             "run",
             ctypes.PYFUNCTYPE(
-                ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_int64, ctypes.c_int64
+                ctypes.py_object,
+                ctypes.c_void_p,
+                ctypes.py_object,
+                ctypes.c_int64,
+                ctypes.c_int64,
+                ctypes.c_void_p,
             ),
         ),
     )

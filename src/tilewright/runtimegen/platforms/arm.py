@@ -14,6 +14,7 @@ _YIELD = 1
 
 class Arm(Cpu):
     default_float_mode = 0
+    flushing_float_mode = 1 << 24
     features = ARM_FEATURES
 
     def swap_float_mode(self, mode: Operand) -> Value:

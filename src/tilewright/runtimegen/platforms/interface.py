@@ -86,6 +86,8 @@ class Cpu(ABC):
 
     default_float_mode: ClassVar[int]
     """Round to nearest, keep subnormals, trap nothing."""
+    flushing_float_mode: ClassVar[int]
+    """The same, but subnormal operands and results count as 0."""
     features: ClassVar[Collection[str]]
     """Those that `has_feature` knows, by LLVM's names."""
 

@@ -61,6 +61,7 @@ _READ_XCR0 = _machine_code(
 
 class X86(Cpu):
     default_float_mode = 0x1F80
+    flushing_float_mode = 0x9FC0
     features = X86_FEATURES
 
     def swap_float_mode(self, mode: Operand) -> Value:

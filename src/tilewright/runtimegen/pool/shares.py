@@ -13,6 +13,8 @@ towards its parent. So neither takes any thread more than a few steps for each l
 """
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tilewright.ir.dtypes import I64
 from tilewright.runtimegen.context import Run, poll
@@ -27,6 +29,7 @@ from tilewright.runtimegen.language import (
     routine,
     variable,
 )
+from tilewright.runtimegen.platforms import cpu
 from tilewright.runtimegen.pool import board
 from tilewright.runtimegen.pool.board import BOARD, Job, Share, Worker, pack, unpack
 from tilewright.vector.ir import STATUS, Value
@@ -123,13 +126,25 @@ def drain(b: Code, member: Ref[Member], share: Int) -> Flag:
                 _wake_children(b, member, share)
             index = (first + b.select(in_order, start, end - 1)) * job.piece_length
             stop = b.min(index + job.piece_length, job.count)
-            run_tasks(b, job.run, job.task, job.arguments, index, stop, member.thread)
+            with _in_float_mode(b, member):
+                run_tasks(b, job.run, job.task, job.arguments, index, stop, member.thread)
             finished.value += 1
             with b.when(~b.is_null(member.worker)):
                 is_called.value = board.is_called_home(b, member.worker, job)
     with b.when(finished.value > 0):
         report(b, member, share, finished.value)
     return ~b.coerce(is_called.value)
+
+
+@contextmanager
+def _in_float_mode(b: Code, member: Ref[Member]) -> Iterator[None]:
+    """Gives a worker the run's mode, which the run's own thread has throughout."""
+    differs = b.differ(member.job.run.flushes_subnormals, 0) & ~b.is_null(member.worker)
+    with b.when(differs):
+        cpu(b).swap_float_mode(cpu(b).flushing_float_mode)
+    yield
+    with b.when(differs):
+        cpu(b).swap_float_mode(cpu(b).default_float_mode)
 
 
 def _wake_children(b: Code, member: Ref[Member], share: Value) -> None:
