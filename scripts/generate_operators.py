@@ -25,6 +25,7 @@ REASONS = {
     ),
     r".*\.SparseToDenseMatMul": "Its operand is a sparse tensor, which a call cannot pass",
     r".*\.MaxpoolWithMask": "ONNX Runtime marks it as internal, and does not define it",
+    r".*\.nchwc\..*": "Their layout depends on the CPU that wrote the file. See [Limits](#limits)",
     r".*\.AttnLSTM": "It fuses an attention cell of TensorFlow 1, and is not written yet",
 }
 """Why operators are refused, by a pattern for their full names. The first that matches counts."""

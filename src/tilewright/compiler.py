@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tilewright.cache.models import Found, cached
+from tilewright.cache.models import Found, ModelCache
 from tilewright.cache.origin import Origin
+from tilewright.errors import Error
 from tilewright.frontends import Source, check_source, format_of, read
 from tilewright.frontends.values import CallNeededError
 from tilewright.options import Options, Shapes, StatePairs
@@ -33,6 +34,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
+    mapped: bool = False,
 ) -> Model:
     """Compiles a model: a path (`.onnx`, `.mlir`, oneDNN `.json`), ONNX bytes or a `ModelProto`.
 
@@ -43,6 +45,8 @@ def compile(
     `outputs` lists what to compute, as in `["logits[:, -1:]"]`. `state` maps outputs to the inputs
     that they feed in a stream, or is `"auto"`. Without `strict`, sizes that share a name may
     differ. A call that breaks what the code assumes gets a variant, which is compiled then.
+
+    With `mapped`, the weights stay in the cache's file, where processes share them.
     """
     options = Options.checked(
         target=target,
@@ -54,15 +58,22 @@ def compile(
         state=state,
         strict=strict,
     )
-    return compile_source(source, options, threads, cache)
+    return compile_source(source, options, threads, cache, mapped)
 
 
 @shielded()
 def compile_source(
-    source: Source, options: Options, threads: int | None = None, cache: bool = True
+    source: Source,
+    options: Options,
+    threads: int | None = None,
+    cache: bool = True,
+    mapped: bool = False,
 ) -> Model:
     check_source(source)
     thread_count(threads)
+    if mapped and not cache:
+        raise Error("mapped=True shares weights through the compile cache, so it needs cache=True")
+    models = ModelCache(bool(mapped)) if cache else None
     origin = Origin(source, options.data_folder)
     versions: dict[str, object] = {}
 
@@ -73,14 +84,14 @@ def compile_source(
 
     try:
         settings = f"{format_of(source)} {settings_of(options)}"
-        found = cached(origin, settings, build) if cache else Found(build()[0], None)
+        found = models.find(origin, settings, build) if models else Found(build()[0], None)
     except CallNeededError as error:
-        builder = VariantBuilder.with_copy(origin, options, cache)
+        builder = VariantBuilder.with_copy(origin, options, models)
         return Model(builder.without_code(str(error)), threads, builder)
     if all(guard.strict for guard in found.executable.guards):
         return Model(found.executable, threads)
     fingerprint = found.fingerprint if cache else origin.fingerprint_as_read(versions)
-    builder = VariantBuilder.rereading(origin, fingerprint, options, cache)
+    builder = VariantBuilder.rereading(origin, fingerprint, options, models)
     return Model(found.executable, threads, builder)
 
 

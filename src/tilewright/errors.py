@@ -11,3 +11,7 @@ class InputError(Error):
 
 class UnsupportedError(Error):
     """A valid model that Tilewright cannot compile."""
+
+
+class UnsafeError(Error):
+    """A model that could leak a file or answer wrongly in any engine, so none should be tried."""

@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
-from tilewright.cache.models import cached_by_fingerprint
+from tilewright.cache.models import ModelCache
 from tilewright.cache.origin import Origin
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.options import Options
@@ -43,23 +43,28 @@ class VariantBuilder:
     """A `runtime.variants.Build`. `open` gives a reader of the model as it was first compiled."""
 
     def __init__(
-        self, open: Callable[[], Reader], fingerprint: bytes | None, options: Options
+        self,
+        open: Callable[[], Reader],
+        fingerprint: bytes | None,
+        options: Options,
+        cache: ModelCache | None,
     ) -> None:
-        self._open, self._fingerprint, self._options = open, fingerprint, options
+        self._open, self._fingerprint = open, fingerprint
+        self._options, self._cache = options, cache
         self._refusals: dict[Hashable, str] = {}
 
     @classmethod
-    def with_copy(cls, origin: Origin, options: Options, cache: bool) -> Self:
+    def with_copy(cls, origin: Origin, options: Options, cache: ModelCache | None) -> Self:
         """For a model that always needs variants. It never looks at its files again."""
         from tilewright.frontends.onnx import Reader
 
         reader = Reader(deepcopy(origin.source), options, copy=True)
         fingerprint = origin.fingerprint_as_read(reader.data_files) if cache else None
-        return cls(lambda: reader, fingerprint, options)
+        return cls(lambda: reader, fingerprint, options, cache)
 
     @classmethod
     def rereading(
-        cls, origin: Origin, fingerprint: bytes | None, options: Options, cache: bool
+        cls, origin: Origin, fingerprint: bytes | None, options: Options, cache: ModelCache | None
     ) -> Self:
         source = origin.path or deepcopy(origin.source)  # The caller may edit a `ModelProto`.
         has_files = bool(origin.path or (options.data_folder and origin.digest))
@@ -79,7 +84,7 @@ class VariantBuilder:
                 raise gone
             return reader
 
-        return cls(open, fingerprint if cache else None, options)
+        return cls(open, fingerprint, options, cache)
 
     def without_code(self, reason: str) -> Compilation:
         reader = self._open()
@@ -94,10 +99,10 @@ class VariantBuilder:
         def compile() -> Executable:
             return generate(program, self._options, indirect)
 
-        if self._fingerprint is None:
+        if self._cache is None or self._fingerprint is None:
             return compile()
         settings = f"{settings_of(self._options)} {program.guards} {indirect}"
-        return cached_by_fingerprint(self._fingerprint, settings, compile)
+        return self._cache.find_by_fingerprint(self._fingerprint, settings, compile)
 
     def _program(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Program:
         failures = [(executable.guards, failed) for executable, failed in tried]

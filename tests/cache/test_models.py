@@ -31,7 +31,7 @@ def compiles(source, settings="", meanwhile=lambda: None, files=()):
         calls.append(meanwhile())
         return executable(), versions
 
-    found = models.cached(
+    found = models.ModelCache().find(
         Origin(source.encode() if isinstance(source, str) else source), settings, compile
     )
     assert Model(found.executable, 1)(plan())[0, FIRST_WEIGHT] == WEIGHT

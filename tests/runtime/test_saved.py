@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import struct
 import sys
 import zlib
@@ -14,8 +15,9 @@ import pytest
 from tests.runtime.probe import FIRST_WEIGHT, HOST, WEIGHT, executable, in_new_process, plan, probe
 from tests.support import posix_only
 from tilewright import Error
-from tilewright.runtime import files, saved
+from tilewright.runtime import saved
 from tilewright.runtime.executable import TensorSpec
+from tilewright.runtime.memory import weights_buffer
 from tilewright.runtime.model import Model, load
 
 
@@ -63,15 +65,16 @@ def test_a_file_made_as_the_manual_says_for_version_1_loads(path):
     assert_is_the_probe(load(path))
 
 
-def test_every_cut_and_flipped_byte_is_refused(path):
+@pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=posix_only)])
+def test_every_cut_and_flipped_byte_is_refused(path, mapped):
     whole = path.read_bytes()
     for place in [*range(64), *range(64, len(whole), 251), len(whole) - 1]:
         path.write_bytes(whole[:place])
         with pytest.raises(Error, match=r"m\.tw is cut short"):
-            load(path)
+            load(path, mapped=mapped)
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         with pytest.raises(Error, match=r"m\.tw (is not a saved|has format version|.*damaged)"):
-            load(path)
+            load(path, mapped=mapped)
 
 
 @posix_only
@@ -112,39 +115,58 @@ def test_a_file_for_another_cpu_is_refused(path):
         load(path)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_weights_are_shared_and_read_only_and_go_with_the_model(path, monkeypatch):
-    monkeypatch.setattr(files, "SMALL_FILE", 0)
+def write_large(path, weight=WEIGHT):
+    weights = weights_buffer(2 << 20)
+    weights[0] = weight
+    Model(replace(executable(), weights=weights)).save(path)
 
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_mapped_weights_are_shared_and_they_go_with_the_model(path):
     def permissions():
         lines = Path("/proc/self/maps").read_text().splitlines()
         return [line.split()[1] for line in lines if line.endswith(str(path))]
 
-    model = load(path)
+    write_large(path)
+    models = load(path), load(path, mapped=True)
     assert permissions() == ["r--s"]
-    del model
+    assert_is_the_probe(models[1])
+    del models
     assert permissions() == []
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("fate", ["touched", "removed", "renamed over", "rewritten", "emptied"])
-def test_whatever_befalls_the_file_no_answer_changes(path, monkeypatch, mapped, fate):
-    if mapped:
-        monkeypatch.setattr(files, "SMALL_FILE", 0)
-    model, size = load(path), path.stat().st_size
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("keywords", [{}, {"mapped": True}])
+def test_a_model_holds_no_descriptor(path, keywords):
+    write_large(path)
+    before = set(os.listdir("/proc/self/fd"))
+    model = load(path, **keywords)
+    assert set(os.listdir("/proc/self/fd")) <= before
+    assert_is_the_probe(model)
+
+
+@pytest.mark.parametrize("fate", ["removed", "emptied", "copied over with its time"])
+def test_whatever_befalls_the_file_no_answer_changes(path, fate):
+    write_large(path)
+    write_large(other := path.with_name("other.tw"), weight=7)
+    os.utime(other, ns=(0, path.stat().st_mtime_ns))
+    model = load(path)
     if fate == "removed":
         path.unlink()
-    elif fate == "renamed over":
-        files.write_atomically(path, [bytes(size)])
+    elif fate == "emptied":
+        path.write_bytes(b"")
     else:
-        path.write_bytes({"touched": path.read_bytes(), "rewritten": bytes(size)}.get(fate, b""))
-        os.utime(path, (1, 1))
-    if mapped and fate in ("rewritten", "emptied") and sys.platform != "win32":
-        for use in (lambda: model(plan()), lambda: pickle.dumps(model)):
-            with pytest.raises(Error, match=r"m\.tw holds this model's weights"):
-                use()
-    else:
-        assert_is_the_probe(model)
+        shutil.copy2(other, path)
+    assert_is_the_probe(model)
+    assert_is_the_probe(pickle.loads(pickle.dumps(model)))
+
+
+@posix_only
+def test_a_mapped_model_may_be_saved_over_its_own_file(path):
+    model = load(path, mapped=True)
+    model.save(path)
+    assert_is_the_probe(model)
+    assert_is_the_probe(load(path))
 
 
 def test_loading_imports_neither_onnx_nor_the_compiler(path):

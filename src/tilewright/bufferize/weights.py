@@ -9,7 +9,6 @@ from tilewright.ir.graph import Node
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import ints
 from tilewright.runtime.abi import ALIGNMENT
-from tilewright.runtime.files import let_go
 from tilewright.runtime.memory import weights_buffer
 
 
@@ -49,4 +48,3 @@ def _pack(room: Array, node: Node) -> None:
         node.op.fill(destination, source.op.value)
     else:
         destination[...] = source.op.value
-    let_go(source.op.value)

@@ -6,6 +6,7 @@ Which further files a model names is known only once it has been parsed. So a mi
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cache.origin import Origin
@@ -23,39 +24,41 @@ class Found(NamedTuple):
     """Of what it was compiled from, if that is known."""
 
 
-def cached(origin: Origin, settings: str, compile: Compile) -> Found:
-    """What `compile` returns, or returned before for the same model, settings and compiler."""
-    store = Store.open()
-    listing = origin.digest and entry_name(".json", origin.digest)
-    if store and listing:
-        files = store.read(listing, lambda file: [*map(str, json.load(file))]) or ()
-        fingerprint = origin.fingerprint(files) or b""
-        if executable := _load(store, entry_name(".tw", fingerprint, settings)):
-            return Found(executable, fingerprint)
-    executable, versions = compile()
-    found = Found(executable, origin.fingerprint_as_read(versions))
-    if store and listing and found.fingerprint:
-        _keep(store, entry_name(".tw", found.fingerprint, settings), executable)
-        if versions:
-            store.write({listing: [json.dumps(list(versions)).encode()]})
-    return found
+@dataclass(frozen=True)
+class ModelCache:
+    """With `mapped`, a model's weights stay in its entry, where all processes share them."""
 
+    mapped: bool = False
 
-def cached_by_fingerprint(
-    fingerprint: bytes, settings: str, compile: Callable[[], Executable]
-) -> Executable:
-    """For a model that has been read already."""
-    if (store := Store.open()) is None:
-        return compile()
-    name = entry_name(".tw", fingerprint, settings)
-    if (executable := _load(store, name)) is None:
-        _keep(store, name, executable := compile())
-    return executable
+    def find(self, origin: Origin, settings: str, compile: Compile) -> Found:
+        """What `compile` returns, or returned before for the same model, settings and compiler."""
+        store = Store.open()
+        listing = origin.digest and entry_name(".json", origin.digest)
+        if store and listing:
+            files = store.read(listing, lambda file: [*map(str, json.load(file))]) or ()
+            fingerprint = origin.fingerprint(files) or b""
+            if executable := self._load(store, entry_name(".tw", fingerprint, settings)):
+                return Found(executable, fingerprint)
+        executable, versions = compile()
+        as_read = origin.fingerprint_as_read(versions)
+        if store and listing and as_read:
+            executable = self._keep(store, entry_name(".tw", as_read, settings), executable)
+            if versions:
+                store.write({listing: [json.dumps(list(versions)).encode()]})
+        return Found(executable, as_read)
 
+    def find_by_fingerprint(
+        self, fingerprint: bytes, settings: str, compile: Callable[[], Executable]
+    ) -> Executable:
+        """For a model that has been read already."""
+        if (store := Store.open()) is None:
+            return compile()
+        name = entry_name(".tw", fingerprint, settings)
+        return self._load(store, name) or self._keep(store, name, compile())
 
-def _load(store: Store, name: str) -> Executable | None:
-    return store.read(name, lambda file: saved.from_file(file, name).variants[0])
+    def _load(self, store: Store, name: str) -> Executable | None:
+        return store.read(name, lambda file: saved.from_file(file, name, self.mapped).variants[0])
 
-
-def _keep(store: Store, name: str, executable: Executable) -> None:
-    store.write({name: saved.chunks(Compilation.of(executable))})
+    def _keep(self, store: Store, name: str, executable: Executable) -> Executable:
+        store.write({name: saved.chunks(Compilation.of(executable))})
+        return (self._load(store, name) if self.mapped else None) or executable

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tilewright.runtime.files import let_go, map_file, version_of
+from tilewright.errors import Error
+from tilewright.frontends.data_folder import DataFolder
+from tilewright.runtime.files import Chunk, open_regular, version_of
 from tilewright.runtime.threads import usable_cpus
 
 if TYPE_CHECKING:
     from tilewright.frontends import Source
 
-_PIECE = 8 << 20
+_PIECE = 2 << 20
+_MOST_THREADS = 16
+"""Each holds a piece."""
 
 
 class Origin:
@@ -27,8 +29,8 @@ class Origin:
 
     def __init__(self, source: Source, data_folder: str | None = None) -> None:
         self.source: Source = source
-        self.path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
-        self._folder = Path(data_folder) if data_folder else self.path and self.path.parent
+        self._folder = DataFolder.of(source, data_folder)
+        self.path = self._folder.model
         self._version = self.path and version_of(self.path)
         if not isinstance(source, str | os.PathLike | bytes):
             from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
@@ -41,34 +43,47 @@ class Origin:
         """Of the model, without its further files. None if that cannot be had."""
         if self.path:
             return _digest_of_file(self.path)
-        return digest_of(memoryview(self.source)) if isinstance(self.source, bytes) else None
+        return _digest_of_bytes(self.source) if isinstance(self.source, bytes) else None
 
     def fingerprint(self, data_files: Iterable[str]) -> bytes | None:
-        """Of the model and these files. One that is missing may not be needed, so it counts too."""
-        paths = [self._folder / name for name in data_files] if self._folder else []
+        """Of the model and these files. One that is missing may not be needed, so it counts too.
+
+        None if the model may not name one of them, which its reader will then say.
+        """
+        try:
+            paths = list(map(self._folder.find, data_files))
+        except Error:
+            return None
         return self.digest and self.digest + b"".join(_digest_of_file(x) or b"-" for x in paths)
 
     def fingerprint_as_read(self, versions: Mapping[str, object]) -> bytes | None:
         """None if a file has changed since, as it may then not be what was compiled."""
-        fingerprint = self.fingerprint(versions)
-        then = {self._folder / name: x for name, x in versions.items()} if self._folder else {}
+        fingerprint, folder = self.fingerprint(versions), self._folder.path
+        then = {folder / name: x for name, x in versions.items()} if folder else {}
         then |= {self.path: self._version} if self.path else {}
         return fingerprint if all(version_of(path) == x for path, x in then.items()) else None
 
 
 def _digest_of_file(path: Path) -> bytes | None:
+    def piece(start: int) -> bytes:
+        with open_regular(path) as file:
+            file.seek(start)
+            return file.read(_PIECE)
+
     try:
-        return digest_of(map_file(path))
+        return _digest(piece, path.stat().st_size)
     except (OSError, ValueError):
         return None
 
 
-def digest_of(data: memoryview) -> bytes:
+def _digest_of_bytes(data: bytes) -> bytes:
+    return _digest(lambda start: memoryview(data)[start : start + _PIECE], len(data))
+
+
+def _digest(piece: Callable[[int], Chunk], size: int) -> bytes:
     """A hash of the hashes of pieces, so that every core can help."""
-    if len(data) <= _PIECE:
-        digest = hashlib.sha256(data).digest()
-        let_go(np.frombuffer(data, np.uint8))
-        return digest
-    pieces = [data[start : start + _PIECE] for start in range(0, len(data), _PIECE)]
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        return hashlib.blake2s(b"".join(pool.map(digest_of, pieces))).digest()
+    starts = range(0, size + 1, _PIECE)
+    with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
+        spread = pool.map if size > _PIECE else map
+        digests = spread(lambda start: hashlib.sha256(piece(start)).digest(), starts)
+        return hashlib.sha256(b"".join(digests)).digest()

@@ -18,8 +18,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, Self, TypeVar
+from typing import Self, TypeVar
 
 from platformdirs import user_cache_path
 
@@ -59,7 +60,7 @@ class Store:
             return cls(folder)
         return None
 
-    def read(self, name: str, parse: Callable[[BinaryIO], T]) -> T | None:
+    def read(self, name: str, parse: Callable[[BufferedReader], T]) -> T | None:
         """None if there is no such entry, or if `parse` raises `Error` or `ValueError`."""
         path = self.folder / name
         with _warning_of(self.folder), suppress(FileNotFoundError), open_regular(path) as file:

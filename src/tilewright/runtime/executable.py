@@ -7,7 +7,6 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.runtime.edges import PLAIN, Edge
-from tilewright.runtime.files import WatchedFile
 from tilewright.runtime.guards import Guard, Value
 from tilewright.runtime.memory import Bytes
 from tilewright.runtime.state import State
@@ -82,8 +81,6 @@ class Executable:
     """A view of each constant, for variants to share. Code that has no variants lists none."""
     indirect: bool = False
     """Whether the entry takes a table of the addresses of `constants`, in place of `weights`."""
-    file: WatchedFile | None = None
-    """The file that holds the weights, if they are mapped."""
 
     @property
     def objects(self) -> tuple[bytes, ...]:

@@ -1,7 +1,11 @@
-"""Memory for packed weights."""
+"""Memory for packed weights: a process's own, or a file's that processes share."""
 
+import ctypes
+import io
 import mmap
+import os
 import sys
+import weakref
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -27,3 +31,27 @@ def weights_buffer(nbytes: int) -> Bytes:
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
     return whole[start : start + nbytes]
+
+
+def mapped_file(file: io.BufferedReader, nbytes: int) -> Bytes:
+    """Read-only, for as long as any view of it lives. Raises `OSError`."""
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ), np.uint8)
+    # Python's own `mmap` would hold a descriptor, of which a process has few.
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype, size, start = ctypes.c_ssize_t, ctypes.c_size_t(nbytes), ctypes.c_int64(0)
+    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    pages = _Pages(address, nbytes)
+    # Not at exit, when a daemon thread may be in a run.
+    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    return np.asarray(pages)
+
+
+class _Pages:
+    """What NumPy takes for read-only bytes at an address."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        layout = {"version": 3, "shape": (nbytes,), "typestr": "|u1"}
+        self.__array_interface__ = {**layout, "data": (address, True)}

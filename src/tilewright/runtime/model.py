@@ -116,9 +116,15 @@ class Model:
         return self._variants.compilation
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Opens a `.tw` file. It holds machine code, so open only files that you trust."""
-    compilation = saved.read(checked_path(path, "a saved model"))
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, mapped: bool = False
+) -> Model:
+    """Opens a `.tw` file. It holds machine code, so open only files that you trust.
+
+    With `mapped`, the weights stay in the file, where processes share them. Nothing may then write
+    into it.
+    """
+    compilation = saved.read(checked_path(path, "a saved model"), mapped)
     for executable in compilation.variants:
         if reason := why_unrunnable(executable):
             raise Error(f"{path} cannot run here: {reason}")

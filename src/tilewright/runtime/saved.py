@@ -6,23 +6,21 @@ boundary so that they can be mapped. Nothing is used until the checksum has been
 
 import io
 import json
-import mmap
+import os
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any
 
 from tilewright.errors import Error
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.runtime.description import decode, encode
 from tilewright.runtime.executable import Compilation, Executable
-from tilewright.runtime.files import Chunk, WatchedFile, contents, open_regular, write_atomically
-from tilewright.runtime.memory import Bytes, weights_buffer
+from tilewright.runtime.files import Chunk, open_regular, write_atomically
+from tilewright.runtime.memory import Bytes, mapped_file, weights_buffer
 
 MAGIC = b"\x89TWM\r\n\x1a\n"
-VERSION = 2
+VERSION = 3
 
 _PREAMBLE = struct.Struct("<8sII")
 """The magic, the version, and the CRC-32 of all that follows."""
@@ -30,7 +28,6 @@ _EXTENTS = struct.Struct("<QQQQ")
 """The sizes of the description and the code, and the offset and size of the weights."""
 _HEADER_SIZE = _PREAMBLE.size + _EXTENTS.size
 _PAGE = 16384
-_PIECE = 8 << 20
 
 
 def write(compiled: Compilation | Executable, path: Path) -> None:
@@ -42,27 +39,29 @@ def to_bytes(compilation: Compilation) -> bytes:
     return b"".join(chunks(compilation))
 
 
-def read(path: Path) -> Compilation:
+def read(path: Path, mapped: bool = False) -> Compilation:
     try:
         with open_regular(path) as file:
-            return from_file(file, str(path))
+            return from_file(file, str(path), mapped)
     except OSError as error:
         raise Error(f"{path} cannot be read: {error.strerror}") from None
 
 
-def from_file(file: BinaryIO, label: str) -> Compilation:
-    """Large weights stay in the file, mapped read-only, so processes share them."""
-    data, watched = contents(file), None
-    if isinstance(data.obj, mmap.mmap):
-        header = bytes(data[:_HEADER_SIZE])
-        watched = WatchedFile(
-            file, label, lambda: data[:_HEADER_SIZE] == header and not _fault(data)
-        )
-    return _parse(data, label, watched)
+def from_file(file: io.BufferedReader, label: str, mapped: bool = False) -> Compilation:
+    """Unless it is `mapped`, the checksum is taken of the copy, which no one else can change."""
+    size = os.fstat(file.fileno()).st_size
+    _check_header(file.read(_HEADER_SIZE), size, label)
+    if mapped:
+        return _parse(mapped_file(file, size), label)
+    file.seek(0)
+    file.readinto((data := weights_buffer(size)).data)
+    return _parse(data, label)
 
 
-def from_bytes(data: bytes) -> Compilation:
-    return _parse(memoryview(data), "the pickled model", None)
+def from_bytes(pickled: bytes) -> Compilation:
+    data = weights_buffer(len(pickled))
+    data.data[:] = pickled
+    return _parse(data, "the pickled model")
 
 
 class _WeightsArea:
@@ -87,8 +86,6 @@ class _WeightsArea:
 
 def chunks(compilation: Compilation) -> list[Chunk]:
     first, *others = compilation.variants
-    if first.file:
-        first.file.check()
     assert all(x.indirect for x in others), "only the first variant has a block of weights"
     weights = _WeightsArea(first.weights)
     described = {
@@ -125,16 +122,15 @@ def _describe(executable: Executable, weights: _WeightsArea) -> dict[str, Any]:
     }
 
 
-def _parse(data: memoryview, label: str, file: WatchedFile | None) -> Compilation:
-    if fault := _fault(data):
-        raise Error(f"{label} {fault}")
+def _parse(whole: Bytes, label: str) -> Compilation:
+    data = whole.data
+    _check_header(bytes(data[:_HEADER_SIZE]), len(data), label)
+    if zlib.crc32(data[_PREAMBLE.size :]) != _PREAMBLE.unpack_from(data)[2]:
+        raise Error(f"{label} is damaged: its checksum does not match")
     description_size, code_size, weights_offset, _ = _EXTENTS.unpack_from(data, _PREAMBLE.size)
     code_offset = _HEADER_SIZE + description_size
     code = io.BytesIO(data[code_offset : code_offset + code_size])
-    weights = np.frombuffer(data[weights_offset:], np.uint8)
-    if file is None:
-        unaligned, weights = weights, weights_buffer(weights.size)
-        weights[:] = unaligned
+    weights = whole[weights_offset:]
 
     def variant(item: dict[str, Any]) -> Executable:
         """Version 1 has none of the entries that have a default here."""
@@ -153,7 +149,6 @@ def _parse(data: memoryview, label: str, file: WatchedFile | None) -> Compilatio
             guards=decode(item.get("guards", [])),
             constants=tuple(weights[at : at + size] for at, size in item.get("constants", [])),
             indirect=item.get("indirect", False),
-            file=file,
         )
 
     try:
@@ -165,29 +160,16 @@ def _parse(data: memoryview, label: str, file: WatchedFile | None) -> Compilatio
         raise Error(f"{label} has a description that cannot be understood: {error}") from None
 
 
-def _fault(data: memoryview) -> str | None:
-    if bytes(data[:_HEADER_SIZE]).startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer and not the real file: run `git lfs pull`"
-    if not MAGIC.startswith(data[: len(MAGIC)]):
-        return "is not a saved Tilewright model"
-    if len(data) < _HEADER_SIZE:
-        return f"is cut short: it has only {len(data)} bytes"
-    _, version, checksum = _PREAMBLE.unpack_from(data)
-    if not 1 <= version <= VERSION:
-        return f"has format version {version}, and this Tilewright reads 1 to {VERSION}: upgrade it"
-    size = sum(_EXTENTS.unpack_from(data, _PREAMBLE.size)[2:])
-    if len(data) < size:
-        return f"is cut short or damaged: it has {len(data)} of {size} bytes"
-    if _checksum(data) != checksum:
-        return "is damaged: its checksum does not match"
-    return None
-
-
-def _checksum(data: memoryview) -> int:
-    """Lets go of a file's pages as it passes, so that only the weights in use stay resident."""
-    checksum = 0
-    for start in range(0, len(data), _PIECE):
-        checksum = zlib.crc32(data[max(start, _PREAMBLE.size) : start + _PIECE], checksum)
-        if isinstance(data.obj, mmap.mmap):
-            data.obj.madvise(mmap.MADV_DONTNEED, start, _PIECE)
-    return checksum
+def _check_header(header: bytes, size: int, label: str) -> None:
+    """`size` is the whole file's."""
+    if header.startswith(b"version https://git-lfs"):
+        raise Error(f"{label} is a Git LFS pointer and not the real file: run `git lfs pull`")
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise Error(f"{label} is not a saved Tilewright model")
+    if len(header) < _HEADER_SIZE:
+        raise Error(f"{label} is cut short: it has only {len(header)} bytes")
+    if not 1 <= (version := _PREAMBLE.unpack_from(header)[1]) <= VERSION:
+        known = f"this Tilewright reads 1 to {VERSION}"
+        raise Error(f"{label} has format version {version}, and {known}: upgrade it")
+    if size < (needed := sum(_EXTENTS.unpack_from(header, _PREAMBLE.size)[2:])):
+        raise Error(f"{label} is cut short or damaged: it has {size} of {needed} bytes")

@@ -19,9 +19,6 @@ def share_constants(executable: Executable, others: Sequence[Executable]) -> Exe
     """The same code, with the constants that `others` have, and a compact copy of the rest."""
     if not executable.indirect or not others:
         return executable
-    file = next((other.file for other in others if other.file), None)
-    if file:
-        file.check()
     pool: defaultdict[object, dict[int, Bytes]] = defaultdict(dict)
     for other in others:
         for constant in other.constants:
@@ -39,7 +36,7 @@ def share_constants(executable: Executable, others: Sequence[Executable]) -> Exe
             twin = block[offset : offset + constant.size]
             twin[:] = constant
         constants.append(twin)
-    return replace(executable, weights=block, constants=tuple(constants), file=file)
+    return replace(executable, weights=block, constants=tuple(constants))
 
 
 def _sample(constant: Bytes) -> object:

@@ -45,7 +45,6 @@ class Variant:
         self._interface = interface = executable.interface
         self.specs = tuple(port.spec for port in interface.inputs)
         self.left_out = dict.fromkeys(_optional_inputs(interface))
-        self._file = executable.file
         self._is_plain = all(x.edge == PLAIN for x in (*interface.inputs, *interface.outputs))
         self._codes = {word: code for code, word in enumerate(interface.vocabulary)}
 
@@ -55,8 +54,6 @@ class Variant:
         return in_order(self.specs, feed)
 
     def run(self, values: Sequence[object], timeout: float | None) -> tuple[Any, ...]:
-        if self._file:
-            self._file.check()
         if self._is_plain:
             return self.instance.run(as_arrays(self.specs, values), timeout)
         vocabulary = Vocabulary(self._codes, self._interface.vocabulary)

@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
-from tests.frontends.onnx.compiled import assert_compiled_matches_peer, integers, lowered
+import tilewright as tw
+from tests.frontends.onnx.compiled import integers
 from tests.frontends.onnx.support import data, parse, run, run_peer, weights
 from tests.support import assert_close
-from tilewright.ir.ops import Kernel
+from tilewright.errors import UnsafeError
 
 LEVELS = onnxruntime.GraphOptimizationLevel
 
@@ -64,35 +65,20 @@ CONVNET = with_constants(
 )  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("level", "written"),
-    [
-        (LEVELS.ORT_ENABLE_EXTENDED, {"microsoft.FusedConv", "microsoft.FusedGemm"}),
-        (LEVELS.ORT_ENABLE_ALL, {"microsoft.FusedGemm"}),
-    ],
-)
-def test_a_convnet(level, written, tmp_path):
-    model = optimised(CONVNET, level, tmp_path)
-    assert names_in(model) >= written
+def test_a_convnet(tmp_path):
+    model = optimised(CONVNET, LEVELS.ORT_ENABLE_EXTENDED, tmp_path)
+    assert names_in(model) >= {"microsoft.FusedConv", "microsoft.FusedGemm"}
     for actual, expected in zip(run(model, IMAGE), run_peer(CONVNET, IMAGE), strict=True):
         assert_close(actual, expected)
 
 
-def test_blocked_layouts_cancel_between_layers(tmp_path):
-    plain = with_constants(
-        """(float[2, 12, 6, 5] x) => (float[2, 32, 3, 2] y) {
-            a = Conv(x, w1)  b = Relu(a)  c = Conv(b, w2)  d = Add(c, b)  e = Conv(d, w2)
-            y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(e)
-        }""",
-        w1=(32, 12, 1, 1), w2=(32, 32, 1, 1),
-    )  # fmt: skip
-    model = optimised(plain, LEVELS.ORT_ENABLE_ALL, tmp_path)
-    assert platform.machine() != "x86_64" or "nchwc.Conv" in names_in(model)
-    counts = [
-        sum(isinstance(x.op, Kernel) for x in lowered(m, "tokenize")[0]) for m in (model, plain)
-    ]
-    assert counts[0] <= counts[1] + 1
-    assert_compiled_matches_peer(model, {"x": data(2, 12, 6, 5).value})
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is the layout written")
+def test_the_blocked_layout_is_refused_before_anything_unsupported(tmp_path):
+    model = optimised(CONVNET, LEVELS.ORT_ENABLE_ALL, tmp_path)
+    assert "nchwc.Conv" in names_in(model)
+    model.graph.node.insert(0, helper.make_node("Unheard", ["x"], ["unheard"], domain="custom"))
+    with pytest.raises(UnsafeError, match=r"NCHWc.*original model.*ORT_ENABLE_EXTENDED"):
+        tw.compile(model)
 
 
 def test_a_quantised_convnet(tmp_path):

@@ -22,7 +22,7 @@ from tilewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, DType
 from tilewright.ir.graph import expect
 from tilewright.ir.sizes import MAX_SIZE
 from tilewright.runtime.abi import MAX_RANK
-from tilewright.runtime.files import map_file
+from tilewright.runtime.files import read_file
 
 T = TypeVar("T")
 
@@ -95,9 +95,9 @@ def load(path: str | PathLike[str]) -> Document:
 
 def _parse(path: str | PathLike[str]) -> Any:
     try:
-        data = map_file(Path(path))
-        expect(len(data) <= MAX_FILE_BYTES, f"{path}: it is larger than {MAX_FILE_BYTES} bytes")
-        return json.loads(_without_comments(str(data, "utf-8-sig")))
+        size = Path(path).stat().st_size
+        expect(size <= MAX_FILE_BYTES, f"{path}: it is larger than {MAX_FILE_BYTES} bytes")
+        return json.loads(_without_comments(read_file(Path(path)).decode("utf-8-sig")))
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from None
     except json.JSONDecodeError as error:

@@ -1,12 +1,13 @@
 """Loads a model's file and its tensors.
 
-No array refers to the parsed model, so that can be dropped. Large weights are mapped, not read.
+Files are read and never mapped, since writing into a mapped file kills the process. Each tensor is
+an array of its own, which refers to neither the parsed model nor another tensor.
 """
 
 import math
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -14,12 +15,13 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, numpy_helper
 
-from tilewright.errors import Error, UnsupportedError
+from tilewright.errors import Error, UnsafeError, UnsupportedError
 from tilewright.frontends import Source
-from tilewright.frontends.onnx import wire
+from tilewright.frontends.common.errors import located
+from tilewright.frontends.data_folder import DataFolder
 from tilewright.ir.dtypes import ALL, BOOL, U8, Array, DType, bit_width
 from tilewright.ir.graph import expect
-from tilewright.runtime.files import map_file, version_of
+from tilewright.runtime.files import open_regular, read_file, version_of
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_PROBLEM = "is a Git LFS pointer and not the real file: run `git lfs pull`"
@@ -42,45 +44,45 @@ class ModelFile:
     def __init__(self, source: Source, data_folder: str | None = None) -> None:
         self._source = source
         self._path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self._folder = Path(data_folder) if data_folder else self._path and self._path.parent
-        self._mapped: dict[str, Array] = {}
-        """By location. That of the model's own file is empty."""
+        self._folder = DataFolder.of(source, data_folder)
+        self._copies: dict[str, Array] = {}
         self.label = str(self._path or "the ONNX model")
+        self.data_paths: dict[str, Path] = {}
+        """Of each file of external data, by its location."""
         self.versions: dict[str, object] = {}
-        """Of each file of external data, from before it was read."""
+        """Of the same files, from before they were read."""
 
     def load(self, copy: bool = False) -> onnx.ModelProto:
         """With `copy`, nothing that happens to the files later matters."""
-        model = self._source if isinstance(self._source, onnx.ModelProto) else self._parse(copy)
+        model = self._source if isinstance(self._source, onnx.ModelProto) else self._parse()
         expect(model.HasField("graph"), "it holds no graph, so it is cut short or is not ONNX")
         expect(len(model.opset_import) > 0, "it names no opset, so it is cut short or damaged")
         expect(len(model.graph.output) > 0, "its graph has no outputs")
-        nested = (x for function in model.functions for x in _tensors_of_nodes(function.node))
-        for tensor in (*_tensors_of(model.graph), *nested):
+        graphs, nodes = _contents(model)
+        _refuse_blocked_layout(nodes)
+        for tensor in _tensors(graphs, nodes):
             location = _external_fields(tensor).get("location", "")
-            if self._folder and location and location not in self.versions:
-                self.versions[location] = version_of(self._confined(location))
-                if copy:
-                    self._mapped[location] = self._map(location).copy()
+            if self._folder.path and location and location not in self.versions:
+                self._find(location)
+                if copy and self.versions[location]:
+                    self._copies[location] = self._read(location)
         return model
 
-    def _parse(self, copy: bool) -> onnx.ModelProto:
+    def _parse(self) -> onnx.ModelProto:
         try:
-            data = map_file(self._path) if self._path else memoryview(cast(bytes, self._source))
+            data = read_file(self._path) if self._path else cast(bytes, self._source)
         except OSError as error:
             raise Error(f"it cannot be read: {error.strerror}") from None
-        data = memoryview(bytes(data)) if copy and self._path else data
         expect(len(data) > 0, "it is empty")
-        expect(data[: len(_LFS_POINTER)] != _LFS_POINTER, f"it {_LFS_PROBLEM}")
-        self._mapped[""] = np.frombuffer(data, U8)
+        expect(not data.startswith(_LFS_POINTER), f"it {_LFS_PROBLEM}")
         try:
-            return wire.parse(data)
+            return onnx.load_model_from_string(data)
         except DecodeError:
-            expect(data[:1] == _IR_VERSION_TAG, "it is not an ONNX model")
+            expect(data.startswith(_IR_VERSION_TAG), "it is not an ONNX model")
             raise Error("it starts as an ONNX model, but is cut short or damaged") from None
 
     def array(self, tensor: TensorProto) -> Array:
-        """Strings are objects. An array that lies in a file may be unaligned."""
+        """Strings are objects. An array may be unaligned."""
         if tensor.data_type == TensorProto.STRING:
             return np.array(tensor.string_data, object).reshape(tensor.dims)
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
@@ -106,37 +108,61 @@ class ModelFile:
         return result
 
     def _external(self, tensor: TensorProto, length: int) -> Array:
+        """As in ONNX Runtime, a `length` of 0 stands for the tensor's own."""
         fields = _external_fields(tensor)
-        location = fields.get("location", "")
-        if location not in self._mapped:
-            self._mapped[location] = self._map(location)
-        data, start = self._mapped[location], int(fields.get("offset", 0))
-        end = start + int(fields.get("length", length))
-        problem = f"it lies at bytes {start} to {end}, but '{location}' has only {data.size}"
-        expect(0 <= start <= end <= data.size, f"its external data is cut short: {problem}")
-        return data[start:end]
+        location, start = fields.get("location", ""), int(fields.get("offset", 0))
+        end = start + (int(fields.get("length", 0)) or length)
+        if start == end:
+            return np.empty(0, U8)
+        if location in self._copies:
+            _require_within(location, start, end, self._copies[location].size)
+            return self._copies[location][start:end]
+        if location not in self.versions:
+            self._find(location)
+        return self._read(location, start, end)
 
-    def _confined(self, location: str) -> Path:
-        """Only the location's text is confined to the folder: model caches are made of links."""
-        where = f"its external data {location!r}"
-        expect(isinstance(location, str) and "\0" not in location, f"{where} is not a path")
-        written = PureWindowsPath(location)  # It knows both separators, and drives.
-        expect(not written.anchor, f"{where} is at an absolute path")
-        expect(".." not in written.parts, f"{where} climbs out of the model's folder with '..'")
-        if self._folder is None:
-            raise Error(f"{where} can be found only if the model is given by its path")
-        return self._folder / location
+    def _find(self, location: str) -> None:
+        self.data_paths[location] = self._folder.find(location)
+        self.versions[location] = version_of(self.data_paths[location])
 
-    def _map(self, location: str) -> Array:
-        path, where = self._confined(location), f"its external data {location!r}"
+    def _read(self, location: str, start: int = 0, end: int | None = None) -> Array:
+        path, where = self.data_paths[location], f"its external data {location!r}"
         try:
-            data = map_file(path)
+            with open_regular(path) as file:
+                expect(file.read(len(_LFS_POINTER)) != _LFS_POINTER, f"{where} {_LFS_PROBLEM}")
+                size = file.seek(0, os.SEEK_END)
+                end = size if end is None else end
+                _require_within(location, start, end, size)
+                file.seek(start)
+                count = file.readinto((data := np.empty(end - start, U8)).data)
         except FileNotFoundError:
             raise Error(f"{where} is missing: there is no file {path}") from None
         except OSError as error:
             raise Error(f"{where} cannot be read: {error.strerror}") from None
-        expect(data[: len(_LFS_POINTER)] != _LFS_POINTER, f"{where} {_LFS_PROBLEM}")
-        return np.frombuffer(data, U8)
+        is_same = count == data.size and version_of(path) == self.versions[location]
+        expect(is_same, f"{where} changed while it was being read")
+        return data
+
+
+def data_files_of(model: Path) -> list[Path]:
+    file = ModelFile(model)
+    with located(file.label):
+        file.load()
+    return list(file.data_paths.values())
+
+
+def _require_within(location: str, start: int, end: int, size: int) -> None:
+    problem = f"it lies at bytes {start} to {end}, but '{location}' has only {size}"
+    expect(0 <= start <= end <= size, f"its external data is cut short: {problem}")
+
+
+def _refuse_blocked_layout(nodes: Iterable[onnx.NodeProto]) -> None:
+    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
+        raise UnsafeError(
+            "ONNX Runtime saved it in the NCHWc layout, which is right only on the kind of CPU "
+            "that wrote it, and the file does not say which. Use the original model, or save it "
+            "again with graph_optimization_level = ORT_ENABLE_EXTENDED"
+        )
 
 
 def _external_fields(tensor: TensorProto) -> dict[str, str]:
@@ -144,17 +170,21 @@ def _external_fields(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data} if is_external else {}
 
 
-def _tensors_of(graph: onnx.GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    yield from (x for sparse in graph.sparse_initializer for x in (sparse.values, sparse.indices))
-    yield from _tensors_of_nodes(graph.node)
+def _contents(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.NodeProto]]:
+    """All its graphs and nodes, those of functions and of other nodes included."""
+    graphs = [model.graph]
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for node in nodes:  # It grows meanwhile.
+        for graph in (x.g for x in node.attribute if x.type == x.GRAPH):
+            graphs.append(graph)
+            nodes.extend(graph.node)
+    return graphs, nodes
 
 
-def _tensors_of_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
-    for attribute in (x for node in nodes for x in node.attribute):
-        if attribute.type == attribute.GRAPH:
-            yield from _tensors_of(attribute.g)
-        elif attribute.type == attribute.SPARSE_TENSOR:
-            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
-        elif attribute.type == attribute.TENSOR:
-            yield attribute.t
+def _tensors(graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> Iterator[TensorProto]:
+    attributes = [x for node in nodes for x in node.attribute]
+    sparse = [x for graph in graphs for x in graph.sparse_initializer]
+    sparse += [x.sparse_tensor for x in attributes if x.type == x.SPARSE_TENSOR]
+    yield from (x for graph in graphs for x in graph.initializer)
+    yield from (x.t for x in attributes if x.type == x.TENSOR)
+    yield from (part for x in sparse for part in (x.values, x.indices))
