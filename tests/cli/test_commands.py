@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from tests.frontends.onnx.support import parse, weights
+from tests.frontends.onnx.support import data, parse, single, weights
 from tests.onnx_models import attention_model
 from tests.support import assert_close
 from tilewright.cli import main
@@ -45,7 +45,7 @@ def test_demo(tilewright):
 def test_run_a_source_and_a_saved_model(tilewright):
     tilewright("compile m.onnx -o m.tw")
     (expected,) = onnxruntime.InferenceSession("m.onnx").run(["mixed"], dict(np.load("in.npz")))
-    for model in ("m.onnx", "m.tw"):
+    for model in ("m.onnx", "m.tw", "m.tw --mapped"):
         assert "mixed: float32 [2, 7, 2, 8]" in tilewright(f"run {model} -i in.npz -o out.npz")
         assert_close(np.load("out.npz")["mixed"], expected)
 
@@ -159,3 +159,29 @@ def test_the_cost_of_a_precision(tilewright):
     assert 1e-6 < max(errors("check p.onnx --precision 16")) < 1e-3
     assert 1e-3 < max(errors("bench p.onnx --precision 8")) < 6e-2
     assert "precision must be" in tilewright("run p.onnx --precision 12", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "role"),
+    [
+        ("compile m.onnx -o m.onnx", "the model,"),
+        ("compile m.onnx -o ./sub/../m.onnx", "the model,"),
+        ("compile m.onnx -o model.weights", "external data"),
+        ("compile m.onnx --export .", "external data"),
+        ("run m.onnx -i in.npz -o model.weights", "external data"),
+        ("run m.onnx -i in.npz -o in.npz", "the inputs"),
+        ("run m.tw -i in.npz -o m.tw", "the model,"),
+        ("explain m.onnx --html m.onnx", "the model,"),
+        ("bench m.onnx --trace model.weights", "external data"),
+    ],
+)
+def test_no_command_overwrites_what_it_reads(tilewright, tmp_path, line, role):
+    model, feed = single("MatMul", data(2, 40), weights(40, 30))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="model.weights")
+    np.savez("in.npz", **feed)
+    (tmp_path / "sub").mkdir()
+    if "m.tw" in line:
+        tilewright("compile m.onnx -o m.tw")
+    files = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    assert role in tilewright(line, fails=True)
+    assert files == {path: path.read_bytes() for path in tmp_path.glob("*.*")}

@@ -39,6 +39,7 @@ def bench(
     from tilewright.reports.check import relative_error
     from tilewright.timing.contest import Entrant, contest
 
+    options.refuse_overwriting(model, inputs, trace)
     count = thread_count(threads)
     settings = options.settings(target, shape, function, optimize, precision, only, state)
     if profile or trace:

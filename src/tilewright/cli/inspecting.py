@@ -57,6 +57,7 @@ def explain(
         raise Error("--profile needs --html FILE; for a table, use `tilewright bench --profile`")
     if (inputs or threads) and not profile:
         raise Error("--input and --threads are for --profile")
+    options.refuse_overwriting(model, inputs, html)
     settings = options.settings(target, shape, function, optimize, precision, only, state)
     with working(f"Compiling {model}"):
         compiled, report = lower_and_report(*options.read_program(model, settings))

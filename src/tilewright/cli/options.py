@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -97,6 +99,21 @@ def read_program(model: Path, options: Options) -> tuple[Program, Context]:
         raise Error(f"{model} is already compiled, and this needs the model's source")
     context = Context.of(options)
     return read(model, options), context
+
+
+def refuse_overwriting(model: Path, inputs: Path | None, *results: Path | None) -> None:
+    """Refuses to write a result over anything that the command reads, under whatever name."""
+    from tilewright.frontends import format_of
+
+    existing = [path for path in results if path and os.path.exists(path)]
+    read = {model: "the model", inputs: "the inputs"}
+    if existing and model.suffix != ".tw" and format_of(model) == "onnx":
+        from tilewright.frontends.onnx.files import data_files_of
+
+        read |= dict.fromkeys(data_files_of(model), "the model's external data")
+    for result, (path, role) in product(existing, read.items()):
+        if path and os.path.exists(path) and result.samefile(path):
+            raise Error(f"{result} holds {role}, which writing to it would destroy")
 
 
 def read_arrays(path: Path) -> Arrays:

@@ -30,21 +30,25 @@ def run(
     state: options.State = None,
     strict: options.Strict = True,
     cache: options.Cache = True,
+    mapped: Annotated[
+        bool, Option("--mapped", help="Share the weights' file, which nothing may then write to.")
+    ] = False,
 ) -> None:
     """Runs a model, or a saved .tw file."""
     from tilewright.compiler import compile_source
     from tilewright.runtime import saved
     from tilewright.runtime.model import Model
 
+    options.refuse_overwriting(model, inputs, output)
     feed = options.read_arrays(inputs) if inputs else {}
     settings = options.settings(target, shape, function, optimize, precision, only, state, strict)
     if model.suffix == ".tw":
         if settings != Options() or precision is not None:
             raise Error(f"{model} is already compiled, so it takes no options of the compiler")
-        compiled = Model(saved.read(checked_path(model, "a saved model")), threads)
+        compiled = Model(saved.read(checked_path(model, "a saved model"), mapped), threads)
     else:
         with working(f"Compiling {model}"):
-            compiled = compile_source(model, settings, threads, cache)
+            compiled = compile_source(model, settings, threads, cache, mapped)
     if emulator:
         from tilewright.shipping.emulation import EmulatedModel
 
@@ -82,6 +86,8 @@ def compile(
     if not output and not export:
         raise Error("say where the result goes: -o FILE.tw, or --export DIR")
     settings = options.settings(target, shape, function, optimize, precision, only, state, strict)
+    exported = c_export.paths_of(export, name) if export else []
+    options.refuse_overwriting(model, None, output, *exported)
     written = []
     with working(f"Compiling {model}"):
         compiled = lower(*options.read_program(model, settings))

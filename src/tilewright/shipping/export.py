@@ -12,6 +12,10 @@ from tilewright.runtimegen.machine import optimized
 from tilewright.shipping import interface
 
 
+def paths_of(folder: Path, name: str) -> list[Path]:
+    return [folder / f"{name}.{suffix}" for suffix in ("weights", "o", "h")]
+
+
 def export(compiled: Compiled, folder: Path, name: str) -> list[Path]:
     """Writes `name`.o, `name`.h and `name`.weights, and returns their paths.
 
@@ -22,11 +26,12 @@ def export(compiled: Compiled, folder: Path, name: str) -> list[Path]:
     executable.require_tensors("the C export")
     runtime = optimized(interface.runtime_source(executable, name, entry), executable.triple)
     code = emit_object([runtime, _renamed(compiled.llvm, executable.entry, entry)], compiled.target)
-    files: dict[Path, list[Chunk]] = {
-        folder / f"{name}.weights": interface.weights_file(executable),
-        folder / f"{name}.o": [code],
-        folder / f"{name}.h": [interface.header(executable, name).encode()],
-    }
+    contents: list[list[Chunk]] = [
+        interface.weights_file(executable),
+        [code],
+        [interface.header(executable, name).encode()],
+    ]
+    files = dict(zip(paths_of(folder, name), contents, strict=True))
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
