@@ -43,6 +43,19 @@ def quantized_experts(bits, block=0, zeros=False, given=None, **options):
     return contrib("QMoE", data(2, 3, 32), data(6, 4), *layers, *rest, **options)
 
 
+def in_old_shapes(case, per_byte=1):
+    """The same bytes, declared as `[experts, inputs, outputs]`."""
+    for x in case[0].graph.initializer:
+        if len(x.dims) == 3 and (per_byte == 1 or x.data_type == x.UINT8):
+            x.dims[1:] = x.dims[2] * per_byte, x.dims[1] // per_byte
+    return case
+
+
+def square_experts():
+    layers = weights(5, 12, 6) / 2, None, weights(5, 6, 6)
+    return contrib("MoE", data(9, 6), data(9, 5), *layers, k=2, **SWIGLU)
+
+
 def linear_attention(readers, key_heads, heads, decay_size, **options):
     q, k, v = data(2, 3, readers * 4), fed(weights(2, 3, key_heads * 4) / 2), data(2, 3, heads * 5)
     gates = fed(-abs(weights(2, 3, heads * decay_size))), fed(abs(weights(2, 3, heads)) / 3)
@@ -80,6 +93,10 @@ CASES = {
     "experts, blocks": quantized_experts(4, 32, zeros=True, normalize_routing_weights=1),
     "experts, zero points": quantized_experts(4, zeros=True, normalize_routing_weights=1),
     "experts, given weights": quantized_experts(4, given=fed(abs(weights(6, 4)))),
+    "experts, old shapes": in_old_shapes(experts()),
+    "experts, old shapes, gated": in_old_shapes(experts(40, 16, **SWIGLU)),
+    "experts, old shapes, square": in_old_shapes(square_experts()),
+    "experts, old shapes, 8 bits": in_old_shapes(quantized_experts(8)),
     "router": contrib("MoEGroupRouter", data(6, 16), weights(16), top_k=3, n_group=4, topk_group=2),
     "convolution": contrib("CausalConvWithState", data(2, 4, 5), weights(4, 1, 3), outputs=2),
     "convolution, a step": contrib(
@@ -159,6 +176,13 @@ def test_the_sparse_mixer_weighs_a_choice_against_its_close_rivals():
     case = contrib("MoE", data(2, 4), fed(logits), *layers, np.eye(4, dtype=np.float32), **options)
     shared = 1 / (1 + np.exp(-0.01))
     assert_close(run(*case)[0], floats([[shared, 1, 0, 0], [0, 1, shared, 0]]))
+
+
+@pytest.mark.parametrize("block", [0, 16])
+def test_experts_of_4_bits_in_old_shapes(block):
+    """The peer misreads them when it packs constants, and else reads them as the new shapes."""
+    model, feed = in_old_shapes(quantized_experts(4, block), 2)
+    assert_close(*run(model, feed), *run_peer(*quantized_experts(4, block)))
 
 
 def test_sparse_attention_is_attention_under_its_mask():

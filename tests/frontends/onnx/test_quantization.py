@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -25,6 +26,7 @@ from tests.frontends.onnx.support import (
     single,
     weights,
 )
+from tests.support import assert_close
 from tilewright.ir.ops import Constant, MatMul
 
 U8, I8 = np.uint8, np.int8
@@ -50,6 +52,19 @@ def n_bits(depth, columns, bits, zero=None, block=32):
     packed = integers(U8, columns, blocks, block * bits // 8)
     operands = data(2, 3, depth), packed, scales(columns, blocks), zero, None, weights(columns)
     return single("MatMulNBits", *operands, K=depth, N=columns, bits=bits, block_size=block, **MS)
+
+
+def empty_bits(*rest, **options):
+    """As a LoRA branch is until it gets an adapter."""
+    operands = data(2, 3, 32), np.zeros((0, 1, 16), U8), floats([]), None, None, *rest
+    return single("MatMulNBits", *operands, K=32, N=4, bits=4, block_size=32, **MS, **options)
+
+
+def gathered_floats(indices, *shape, **options):
+    table = weights(5, 3, 32).astype(ml_dtypes.float8_e4m3fn)
+    return single(
+        "GatherBlockQuantized", table, fed(indices), scales(*shape), opset=21, **MS, **options
+    )
 
 
 def softmax(*operands):
@@ -97,6 +112,19 @@ EXACT = {
     "4 bits with real zero points": n_bits(64, 9, 4, weights(9, 2)),
     "8 bits": n_bits(64, 9, 8, integers(U8, 9, 2)),
     "2 bits": n_bits(64, 9, 2),
+    "no weights": empty_bits(),
+    "no weights but a bias": empty_bits(weights(4)),
+    "gathered, one block": gathered_floats([4, 0], 5, 3, 1, block_size=0, quantize_axis=2),
+    "gathered, one block across": gathered_floats([4, 0], 5, 1, 32, block_size=0),
+    "gathered, one scale": gathered_floats([[4], [-1]], 1, 1, 1, block_size=0, quantize_axis=-1),
+    "gathered, shared scales": gathered_floats([2, 1], 1, 3, 2, block_size=16, quantize_axis=2),
+    "gathered, out of range": gathered_floats(
+        [[3, -3], [-4, 2]], 5, 1, 2, block_size=16, quantize_axis=2, gather_axis=1
+    ),
+    "gathered bytes, out of range": single(
+        "GatherBlockQuantized", integers(U8, 5, 16), fed([5, -5, -6, 1 << 40, 4]), scales(5, 2),
+        block_size=16, **MS,
+    ),
     "gathered blocks": single(
         "GatherBlockQuantized", integers(U8, 5, 24), fed([[4, 0, -2]]), scales(5, 3),
         integers(U8, 5, 2), block_size=16, **MS,
@@ -130,6 +158,15 @@ ROUNDED = {
 @pytest.mark.parametrize("name", EXACT)
 def test_means_what_the_peer_computes(name):
     assert_matches_peer(*EXACT[name])
+
+
+def test_whether_weights_are_empty_may_differ_between_calls():
+    model, empty = empty_bits(sizes="fed")
+    for declared in model.graph.input[1:]:
+        declared.type.tensor_type.shape.dim[0].dim_param = declared.name
+    compiled = tw.compile(model)
+    for feed in empty, {**empty, "x1": integers(U8, 4, 1, 16), "x2": scales(4)}:
+        assert_close(compiled.run(feed)["y0"], run_peer(model, feed)[0])
 
 
 @pytest.mark.parametrize("name", ROUNDED)

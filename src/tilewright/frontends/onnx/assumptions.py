@@ -88,8 +88,8 @@ class Assumptions:
             groups[self.call.size(axis), *before].append(axis)
         return list(groups.values())
 
-    def is_one(self, b: Builder, size: Size, claim: str) -> bool:
-        return self._decide(b, _is_zero(size - 1), claim)
+    def is_zero(self, b: Builder, size: Size, claim: str) -> bool:
+        return self._decide(b, _is_zero(size), claim)
 
     def is_true(self, b: Builder, condition: Node, claim: str) -> bool:
         known = _as_size(condition)

@@ -1,7 +1,8 @@
 """Mixtures of experts. Tokens are sorted by expert, and a loop visits only the experts in use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -15,7 +16,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, F32
 from tilewright.ir.functions import Combiner
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Node, expect
 from tilewright.ir.regions import Region, Trip, loop
 from tilewright.ir.sizes import Size, Symbol, ceil_div, maximum, minimum, product
 
@@ -125,6 +126,27 @@ def _mix(b: Builder, node: OnnxNode, project: Projection, given: Node | None = N
     return b.cast(b.reshape(mixed, node[0].shape), node[0].dtype)
 
 
+def _in_new_shapes(b: Builder, node: OnnxNode, bits: Mapping[int, int]) -> OnnxNode:
+    """`bits` has the bits of a weight for the position of each layer, or 0 if it is not packed.
+
+    Older files declare `[experts, inputs, outputs]` for the bytes of `[experts, outputs, inputs]`.
+    """
+    per_byte = {i: 8 // n if n else 1 for i, n in bits.items()}
+    first, second, _ = bits
+    expect(node[first].rank == node[second].rank == 3, "its weights do not have three axes")
+    width, (_, rows, columns) = node[0].shape[-1], node[second].shape
+    inner = columns * per_byte[second]
+    if rows == inner:  # Only a first layer that is twice as wide can tell.
+        is_old = node[first].shape[1] * 2 == node[first].shape[2] * per_byte[first]
+    else:
+        is_old = inner == width
+    inputs = list(node.inputs)
+    for i, n in per_byte.items():
+        if is_old and (w := node.optional(i)):
+            inputs[i] = b.reshape(w, (w.shape[0], w.shape[2] * n, w.shape[1] // n))
+    return replace(node, inputs=inputs)
+
+
 def _of_expert(b: Region, node: OnnxNode, expert: Size, position: int) -> Node | None:
     """An expert's part of an operand. A matrix is turned, to make a row of outputs one load."""
     if node.optional(position) is None:
@@ -136,6 +158,8 @@ def _of_expert(b: Region, node: OnnxNode, expert: Size, position: int) -> Node |
 
 @microsoft("MoE")
 def mixture_of_experts(b: Builder, node: OnnxNode) -> Node:
+    node = _in_new_shapes(b, node, dict.fromkeys((2, 4, 6), 0))
+
     def project(b: Region, expert: Size, layer: int, x: Node) -> Node | None:
         w, bias = (_of_expert(b, node, expert, 2 * layer + i) for i in (2, 3))
         return w and add_all(b, b.matmul(x, w, F32), bias and b.cast(bias, F32))
@@ -145,8 +169,6 @@ def mixture_of_experts(b: Builder, node: OnnxNode) -> Node:
 
 def _dequantized(b: Builder, packed: Node, bits: int, scale: Node, zero: Node | None) -> Node:
     """`[inputs, outputs]`, under a scale for each output, or for each block of its inputs."""
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"its weights have {bits} bits, not 2, 4 or 8")
     values = b.cast(unpacked(b, packed, 0, bits), F32)
     zero = unpacked(b, zero, 0, bits, scale.shape[0]) if zero else b.constant(1 << bits - 1)
     zero, scale = (_for_each_weight(b, x, values) for x in (zero, scale))
@@ -168,16 +190,18 @@ def quantized_mixture_of_experts(b: Builder, node: OnnxNode) -> Node:
     if kind != "int":
         raise UnsupportedError(f"weights of the type '{kind}' cannot be compiled")
     refuse_options(node, {}, ["weights_prepacked"])
+    usual = node.integer("expert_weight_bits", 4)
+    bits = [node.integer(f"fc{layer}_expert_weight_bits", usual) for layer in (1, 2, 3)]
+    if odd := {*bits} - {2, 4, 8}:
+        raise UnsupportedError(f"its weights have {min(odd)} bits, not 2, 4 or 8")
+    node = _in_new_shapes(b, node, dict(zip((2, 5, 8), bits, strict=True)))
 
     def project(b: Region, expert: Size, layer: int, x: Node) -> Node | None:
         part = partial(_of_expert, b, node, expert)
         packed, scale, bias = (part(3 * layer + i) for i in (2, 3, 4))
         if packed is None or scale is None:
             return None
-        bits = node.integer(
-            f"fc{layer + 1}_expert_weight_bits", node.integer("expert_weight_bits", 4)
-        )
-        w = _dequantized(b, packed, bits, scale, part(11 + layer))
+        w = _dequantized(b, packed, bits[layer], scale, part(11 + layer))
         return add_all(b, b.matmul(x, w), bias and b.cast(bias, F32))
 
     return _mix(b, node, project, node.optional(14))

@@ -23,7 +23,7 @@ from tilewright.frontends.onnx.operators.quantization import (
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, normal_axis
-from tilewright.ir.dtypes import F32, I32, U8, DType
+from tilewright.ir.dtypes import F32, I32, I64, U8, DType
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.scaled import BlockMatMul
 from tilewright.ir.sizes import ceil_div
@@ -130,6 +130,9 @@ def matmul_n_bits(b: Builder, node: OnnxNode) -> Node:
         return b.reshape(stored, (columns, stored.type.count // max(columns, 1)))
 
     a = b.conform(x if x.rank > 1 else b.unsqueeze(x, [0]), (*(x.shape[:-1] or (1,)), depth))
+    claim = f"node '{node.name}' has no weights"
+    if node.scope.model.assumed.is_zero(b, node[1].type.count, claim):  # An unused LoRA branch.
+        return add_all(b, b.full((*x.shape[:-1], columns), 0, x.dtype), node.optional(5))
     codes = b.reshape(node[1], (columns, blocks, block * bits // 8))
     scales = b.cast(b.reshape(node[2], (columns, blocks)), F32)
     zeros = b.full(scales.shape, 1 << bits - 1, U8)
@@ -153,6 +156,7 @@ def matmul_n_bits(b: Builder, node: OnnxNode) -> Node:
 
 @microsoft("GatherBlockQuantized")
 def gather_block_quantized(b: Builder, node: OnnxNode) -> Node:
+    """An index out of range selects zeros."""
     values, scale, zero = node[0], node[2], node.optional(3)
     axis = normal_axis(node.integer("quantize_axis", 1), values.rank)
     if values.dtype == U8:
@@ -161,9 +165,19 @@ def gather_block_quantized(b: Builder, node: OnnxNode) -> Node:
         middle = b.constant(1 << (bits - 1), I32)
         zero = unpacked(b, zero, last, bits, scale.shape[last]) if zero else middle
     zero, block = zero_point(b, zero, values.dtype), node.integer("block_size", 128)
+    along, indices = normal_axis(node.integer("gather_axis", 0), values.rank), b.cast(node[1], I64)
+    length = values.shape[along]
+    is_valid = b.apply(fn.EQ, indices, b.clamp(indices, -length, length - 1))
 
     def gathered(x: Node) -> Node:
-        whole = b.broadcast(x if x is values else spread(b, x, values, axis, block), values.shape)
-        return b.cast(b.take(whole, node[1], node.integer("gather_axis", 0)), F32)
+        return b.cast(b.take(x, b.select(is_valid, indices, 0), along), F32)
 
-    return b.cast(b.mul(b.sub(gathered(values), gathered(zero)), gathered(scale)), node[2].dtype)
+    def of_each(parameter: Node) -> Node:
+        if block and parameter.type.count != 1:
+            blocks = [ceil_div(n, block) if i == axis else n for i, n in enumerate(values.shape)]
+            parameter = spread(b, b.broadcast(parameter, blocks), values, axis, block)
+        return gathered(b.broadcast(parameter, values.shape))
+
+    y = b.mul(b.sub(gathered(values), of_each(zero)), of_each(scale))
+    is_kept = b.reshape(is_valid, (*indices.shape, *[1] * (values.rank - along - 1)))
+    return b.cast(b.select(is_kept, y, 0), scale.dtype)

@@ -83,7 +83,7 @@ def squeeze(b: Builder, node: OnnxNode) -> Node:
     axes = node.known_ints(1, "axes") or [
         axis
         for axis, size in enumerate(x.shape)
-        if assumed.is_one(b, size, f"axis {axis} has size 1 at node '{node.name}'")
+        if assumed.is_zero(b, size - 1, f"axis {axis} has size 1 at node '{node.name}'")
     ]
     return b.squeeze(x, axes)
 
