@@ -15,6 +15,7 @@ from onnx.shape_inference import InferenceError
 from tilewright.errors import Error
 from tilewright.frontends.common.errors import located, require_storable
 from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, name_of, opsets_of
+from tilewright.frontends.onnx.halves import Halves, WideBuilder
 from tilewright.frontends.onnx.node import Model, OnnxNode
 from tilewright.frontends.onnx.registry import Values
 from tilewright.frontends.onnx.sequences import TensorSequence
@@ -47,6 +48,7 @@ class GraphScope:
     """The name for all nodes, within a body of ONNX's that the user never saw."""
     region: Region | None = None
     """Set if this scope is a branch or the body of a loop, as opposed to being inlined."""
+    halves: Halves = field(default_factory=Halves)
     _values: dict[str, Value] = field(default_factory=dict, init=False)
     _weights: dict[str, Callable[[], Array]] = field(default_factory=dict, init=False)
     _producers: dict[str, NodeProto] = field(default_factory=dict, init=False)
@@ -132,7 +134,7 @@ class GraphScope:
                 result = results[position] if position < len(results) else None
                 if isinstance(result, Node):
                     require_storable(result)
-                    self._values[output] = Builder(self.graph, (name,)).shortened(result)
+                    self._values[output] = self._builder(node).shortened(result)
                 elif result is not None:
                     self._values[output] = result
                 elif output:
@@ -157,7 +159,12 @@ class GraphScope:
             self.definitions.require_all(body.node, {**self.opsets, **opsets_of(body)})
             return self._call(body, node, defaults, node.name)
         assert found is not None
-        return run_on_strings(found, Builder(self.graph, (node.name,)), node)
+        return run_on_strings(found, self._builder(node), node)
+
+    def _builder(self, node: OnnxNode) -> Builder:
+        """The casts in a body of ONNX's are not the model's own."""
+        op_type = self.callers[-1].op_type if self.credited else node.op_type
+        return WideBuilder(self.graph, node.name, op_type, self.halves)
 
     def _call(
         self,
@@ -178,6 +185,7 @@ class GraphScope:
             self,
             (*self.callers, call),
             credited,
+            halves=self.halves,
         )
         given = dict(
             zip(function.input, _values_of(node) + [None] * len(function.input), strict=False)
