@@ -30,6 +30,7 @@ ANY_ADDRESS = "align 1"
 """Inputs are read in place, and weights mapped from a file may start at any byte."""
 
 
+@cache
 def _suffix(type: Type) -> str:
     """How an overloaded intrinsic names a type."""
     names = {BOOL: "i1", F16: "f16", F32: "f32", F64: "f64", ADDRESS: "p0"}
@@ -99,17 +100,20 @@ class Writer:
         return self.names[value]
 
     def name(self, value: Value) -> str:
-        return self.names[value] if value.constant is None else _literal(value.constant, value.type)
+        if value.constant is not None and value not in self.names:
+            self.names[value] = _literal(value.constant, value.type)
+        return self.names[value]
 
     def typed(self, value: Value) -> str:
-        return f"{llvm_type(value.type)} {self.name(value)}"
+        return f"{llvm_type(value.type)} {self.names.get(value) or self.name(value)}"
 
     def put(self, line: str) -> None:
         self.lines.append(f"  {line}")
 
     def let(self, expression: str) -> str:
-        name = self.fresh("%v")
-        self.put(f"{name} = {expression}")
+        self.count += 1
+        name = f"%v{self.count}"
+        self.lines.append(f"  {name} = {expression}")
         return name
 
     def begin(self, label: str) -> None:
@@ -239,10 +243,14 @@ class Writer:
 
     def compute(self, op: ir.Op, operands: Sequence[Value], result: Type) -> str:
         """Writes an instruction that has one result, and gives that result's name."""
+        if isinstance(op, ir.Arith):
+            return self.arith(op.name, operands)
         type, typed = llvm_type(result), [self.typed(x) for x in operands]
-        match op:
-            case ir.Arith(name):
-                return self.arith(name, operands)
+        match op:  # The commonest come first.
+            case ir.Offset():
+                return self.let(f"getelementptr i8, {', '.join(typed)}")
+            case ir.Load() if len(operands) == 1 and not operands[0].type.shape:
+                return self.let(f"load {type}, {typed[0]}, {ANY_ADDRESS}")
             case ir.Compare(name):
                 return self.compare(name, *operands)
             case ir.MathCall(name):
@@ -279,20 +287,18 @@ class Writer:
             case ir.AnyLane():
                 name = f"@llvm.vector.reduce.or.{_suffix(operands[0].type)}"
                 return self.call(result, name, self.arguments(operands))
-            case ir.Offset():
-                return self.let(f"getelementptr i8, {', '.join(typed)}")
             case ir.AddressOf(name):
                 if name not in self.module:
                     self.shared.setdefault(f"@{name}", f"declare void @{name}()")
                 return f"@{name}"
             case ir.Text(text):
-                return self.text(text)
+                return self.data("text", text.encode(errors="replace") + b"\0")
+            case ir.Data(content):
+                return self.data("data", content, ", align 8")
             case ir.Reserve(nbytes):
                 return self.let(f"alloca [{nbytes} x i8], align 16")
             case ir.Load():
                 address, *mask = operands
-                if not mask and not address.type.shape:
-                    return self.let(f"load {type}, {typed[0]}, {ANY_ADDRESS}")
                 kind = "gather" if address.type.shape else "load"
                 name = f"@llvm.masked.{kind}.{_suffix(result)}.{_suffix(address.type)}"
                 arguments = [*self.masked(address, mask, result), (type, "zeroinitializer")]
@@ -301,10 +307,10 @@ class Writer:
                 return self.invoke(op, operands, result)
         raise NotImplementedError(op)
 
-    def text(self, text: str) -> str:
-        name, data = f"@text.{len(self.shared)}", text.encode(errors="replace") + b"\0"
-        escaped = "".join(f"\\{byte:02X}" for byte in data)
-        self.shared[name] = f'{name} = private constant [{len(data)} x i8] c"{escaped}"'
+    def data(self, kind: str, content: bytes, alignment: str = "") -> str:
+        name, type = f"@{kind}.{len(self.shared)}", f"[{len(content)} x i8]"
+        escaped = "\\" * bool(content) + content.hex("\\")
+        self.shared[name] = f'{name} = private constant {type} c"{escaped}"{alignment}'
         return name
 
     def arith(self, name: str, operands: Sequence[Value]) -> str:

@@ -6,6 +6,7 @@ equal one. So kernels compute addresses where they use them, and loops still com
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -28,6 +29,8 @@ from tilewright.vector.ir import (
 Values: TypeAlias = Sequence[Value]
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
+_OFFSET = ir.Offset()
+_arith = cache(ir.Arith)
 
 
 class Builder:
@@ -44,22 +47,23 @@ class Builder:
         self.function.body.results = results
 
     def emit(self, op: Op, operands: Values, result: Type) -> Value:
-        key = (op, tuple(operands), result)
-        if key in self._shared:
-            return self._shared[key]
-        block = self.block
-        if op.pure:
-            block = max((x.block for x in operands), key=_depth, default=self.function.body)
-        value = Value(result, block)
-        block.instructions.append(Instruction(op, tuple(operands), (value,)))
-        if op.pure:
-            self._shared[key] = value
+        if not op.pure:
+            return self.perform(op, operands, (result,))[0]
+        key = (op, result, *operands)
+        value = self._shared.get(key)
+        if value is None:
+            block = self.function.body
+            for operand in operands:
+                if operand.block.depth > block.depth:
+                    block = operand.block
+            value = self._shared[key] = Value(result, block)
+            block.instructions.append(Instruction(op, tuple(operands), (value,)))
         return value
 
     def perform(
         self, op: Op, operands: Values, results: Sequence[Type] = (), blocks: Sequence[Block] = ()
     ) -> Values:
-        values = tuple(Value(result, self.block) for result in results)
+        values = tuple([Value(result, self.block) for result in results])
         self.block.instructions.append(Instruction(op, tuple(operands), values, tuple(blocks)))
         return values
 
@@ -67,12 +71,14 @@ class Builder:
 
     def constant(self, value: Scalar, type: Type = INDEX) -> Value:
         """Floats are rounded to the type, and integers wrap."""
-        key = (repr(value), type)  # As text, since -0.0 equals 0.0 and NaN nothing.
-        if key not in self._shared:
-            with np.errstate(all="ignore"):
-                exact = np.array(value).astype(type.dtype).astype(working_type(type.dtype)).item()
-            self._shared[key] = Value(type, self.function.body, exact)
-        return self._shared[key]
+        is_int = value.__class__ is int
+        key = (value if is_int else repr(value), type)  # -0.0 equals 0.0, and NaN nothing.
+        known = self._shared.get(key)
+        if known is None:
+            is_exact = is_int and type is INDEX and abs(value) < 1 << 63
+            exact = value if is_exact else _rounded(value, type.dtype)
+            known = self._shared[key] = Value(type, self.function.body, exact)
+        return known
 
     def value(self, x: Operand, type: Type = INDEX) -> Value:
         return x if isinstance(x, Value) else self.constant(x, type)
@@ -86,19 +92,24 @@ class Builder:
         return self.emit(ir.Splat(), [x], like.of(x.dtype))
 
     def _alike(self, operands: Sequence[Operand]) -> list[Value]:
-        types = [x.type for x in operands if isinstance(x, Value)] or [INDEX]
-        widest = max(types, key=lambda type: len(type.shape))
-        return [self.splat(self.value(x, widest), widest) for x in operands]
+        """Numbers take the type of the first value of the highest rank, and scalars its shape."""
+        widest: Type | None = None
+        for x in operands:
+            if isinstance(x, Value) and (widest is None or len(x.type.shape) > len(widest.shape)):
+                widest = x.type
+        type = widest or INDEX
+        values = [x if isinstance(x, Value) else self.constant(x, type) for x in operands]
+        return [self.splat(x, type) for x in values] if type.shape else values
 
     def arith(self, name: str, *operands: Operand) -> Value:
         values = self._alike(operands)
-        first, last = values[0], values[-1]
-        if name in _NEUTRAL and first.dtype not in FLOATS:
-            if last.constant == _NEUTRAL[name]:
+        first, last, neutral = values[0], values[-1], _NEUTRAL.get(name)
+        if neutral is not None:
+            if last.constant == neutral and first.dtype not in FLOATS:
                 return first
-            if name in ("add", "mul") and first.constant == _NEUTRAL[name]:
+            if first.constant == neutral and name in ("add", "mul") and first.dtype not in FLOATS:
                 return last
-        return self.emit(ir.Arith(name), values, first.type)
+        return self.emit(_arith(name), values, first.type)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         x, y, z = self._alike([a, b, c])
@@ -241,7 +252,10 @@ class Builder:
         distance = self.value(count * size)
         if distance.constant == 0 and not distance.type.shape:
             return address
-        return self.emit(ir.Offset(), [address, distance], distance.type.of(POINTER.dtype))
+        return self.emit(_OFFSET, [address, distance], distance.type.of(POINTER.dtype))
+
+    def data(self, content: bytes) -> Value:
+        return self.emit(ir.Data(content), [], POINTER)
 
     def reserve(self, nbytes: int) -> Value:
         """Stack space, which is the same in every trip of a loop."""
@@ -329,5 +343,7 @@ class Builder:
         return self.perform(ir.If(), [condition], [x.type for x in first.results], blocks)
 
 
-def _depth(block: Block) -> int:
-    return block.depth
+def _rounded(value: Scalar, dtype: DType) -> Scalar:
+    with np.errstate(all="ignore"):
+        exact: Scalar = np.array(value).astype(dtype).astype(working_type(dtype)).item()
+    return exact

@@ -8,7 +8,8 @@ than any register, and `legalize` removes them.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Protocol, TypeAlias
 
 import numpy as np
@@ -18,14 +19,36 @@ from tilewright.ir.dtypes import I32, I64, DType, Scalar, short_name
 ADDRESS: DType = np.dtype("V8")
 
 
-@dataclass(frozen=True)
+_TYPES: dict[tuple[object, ...], Type] = {}
+
+
+@dataclass(frozen=True, eq=False, init=False)
 class Type:
+    """Equal types are one object, since every instruction compares and hashes a few."""
+
     dtype: DType
-    shape: tuple[int, ...] = ()
-    scalable: bool = False
+    shape: tuple[int, ...]
+    scalable: bool
     """Whether its sizes are multiplied by the vector length, in units of 128 bits."""
-    fixed_axis: int | None = None
+    fixed_axis: int | None
     """The side of a scalable tile that is not."""
+
+    def __new__(
+        cls,
+        dtype: DType,
+        shape: tuple[int, ...] = (),
+        scalable: bool = False,
+        fixed_axis: int | None = None,
+    ) -> Type:
+        key = dtype, shape, scalable, fixed_axis
+        if (known := _TYPES.get(key)) is not None:
+            return known
+        new = super().__new__(cls)
+        vars(new).update(dtype=dtype, shape=shape, scalable=scalable, fixed_axis=fixed_axis)
+        return _TYPES.setdefault(key, new)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Type, (self.dtype, self.shape, self.scalable, self.fixed_axis)
 
     @classmethod
     def mixed(cls, dtype: DType, shape: tuple[int, ...], scaled: Sequence[bool]) -> Type:
@@ -39,19 +62,19 @@ class Type:
         """The vector that runs along an axis."""
         return Type(self.dtype, (self.shape[axis],), self.is_scaled(axis))
 
-    @property
+    @cached_property
     def is_tile(self) -> bool:
         return len(self.shape) == 2
 
     def of(self, dtype: DType) -> Type:
-        return replace(self, dtype=dtype)
+        return Type(dtype, self.shape, self.scalable, self.fixed_axis)
 
     def reinterpreted(self, dtype: DType) -> Type:
         """The same bytes as elements of `dtype`."""
         if not self.shape:
             return self.of(dtype)
         last = self.shape[-1] * self.dtype.itemsize // dtype.itemsize
-        return replace(self, dtype=dtype, shape=(*self.shape[:-1], last))
+        return Type(dtype, (*self.shape[:-1], last), self.scalable, self.fixed_axis)
 
     def __repr__(self) -> str:
         sizes = (f"[{n}]x" if self.is_scaled(i) else f"{n}x" for i, n in enumerate(self.shape))
@@ -76,7 +99,7 @@ class Emitter(Protocol):
     def compare(self, name: str, a: Operand, b: Operand) -> Value: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """Python's operators add instructions to the builder that made the value."""
 
@@ -89,63 +112,59 @@ class Value:
     def dtype(self) -> DType:
         return self.type.dtype
 
-    @property
-    def _builder(self) -> Emitter:
-        return self.block.builder
-
     def __add__(self, other: Operand) -> Value:
-        return self._builder.arith("add", self, other)
+        return self.block.builder.arith("add", self, other)
 
     def __sub__(self, other: Operand) -> Value:
-        return self._builder.arith("sub", self, other)
+        return self.block.builder.arith("sub", self, other)
 
     def __rsub__(self, other: Operand) -> Value:
-        return self._builder.arith("sub", other, self)
+        return self.block.builder.arith("sub", other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        return self._builder.arith("mul", self, other)
+        return self.block.builder.arith("mul", self, other)
 
     def __truediv__(self, other: Operand) -> Value:
-        return self._builder.arith("div", self, other)
+        return self.block.builder.arith("div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
-        return self._builder.arith("div", other, self)
+        return self.block.builder.arith("div", other, self)
 
     def __and__(self, other: Operand) -> Value:
-        return self._builder.arith("and", self, other)
+        return self.block.builder.arith("and", self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return self._builder.arith("or", self, other)
+        return self.block.builder.arith("or", self, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self._builder.arith("xor", self, other)
+        return self.block.builder.arith("xor", self, other)
 
     def __lshift__(self, other: Operand) -> Value:
-        return self._builder.arith("shl", self, other)
+        return self.block.builder.arith("shl", self, other)
 
     def __rshift__(self, other: Operand) -> Value:
-        return self._builder.arith("shr", self, other)
+        return self.block.builder.arith("shr", self, other)
 
     def __neg__(self) -> Value:
-        return self._builder.arith("neg", self)
+        return self.block.builder.arith("neg", self)
 
     def __abs__(self) -> Value:
-        return self._builder.arith("abs", self)
+        return self.block.builder.arith("abs", self)
 
     def __invert__(self) -> Value:
         return self ^ -1
 
     def __lt__(self, other: Operand) -> Value:
-        return self._builder.compare("lt", self, other)
+        return self.block.builder.compare("lt", self, other)
 
     def __le__(self, other: Operand) -> Value:
-        return self._builder.compare("le", self, other)
+        return self.block.builder.compare("le", self, other)
 
     def __gt__(self, other: Operand) -> Value:
-        return self._builder.compare("lt", other, self)
+        return self.block.builder.compare("lt", other, self)
 
     def __ge__(self, other: Operand) -> Value:
-        return self._builder.compare("le", other, self)
+        return self.block.builder.compare("le", other, self)
 
 
 @dataclass(frozen=True)
@@ -260,6 +279,13 @@ class Text(Pure):
     """The address of a C string."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Data(Pure):
+    """The address of constant bytes, which is a multiple of 8."""
+
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -384,7 +410,7 @@ class ReturnIf(Op):
     """`(condition, value)` leaves the function early."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instruction:
     op: Op
     operands: tuple[Value, ...]

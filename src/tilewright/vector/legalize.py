@@ -4,7 +4,7 @@ A tile becomes a row-major list of pieces, through splats, reads, writes, outer 
 branches. What a piece is, and what each op does to one, is left to a `Unit`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -113,16 +113,18 @@ def product_for(
     )
 
 
-def _values(block: Block) -> Iterator[Value]:
+def _holds_tiles(block: Block) -> bool:
     for instruction in block.instructions:
-        yield from instruction.operands
-        yield from instruction.results
-        for inner in instruction.blocks:
-            yield from _values(inner)
+        for value in instruction.operands + instruction.results:
+            if value.type.is_tile:
+                return True
+        if instruction.blocks and any(map(_holds_tiles, instruction.blocks)):
+            return True
+    return False
 
 
 def legalize(function: Function, unit: Unit) -> Function:
-    if not any(value.type.is_tile for value in _values(function.body)):
+    if not _holds_tiles(function.body):
         return function
     b = Builder({}, function.name, [x.type for x in function.body.arguments])
     b.finish(*_Splitter(b, unit).copy(function.body, b.arguments))

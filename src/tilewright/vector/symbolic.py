@@ -17,6 +17,10 @@ from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Module, Type, Value
 
 
+def _innerness(value: Value) -> tuple[tuple[int, ...], int]:
+    return value.type.shape, value.block.depth
+
+
 class SizeBuilder(Builder):
     def __init__(self, module: Module, name: str, parameters: Sequence[Type]) -> None:
         super().__init__(module, name, parameters)
@@ -44,12 +48,15 @@ class SizeBuilder(Builder):
     def size(self, size: Size) -> Value:
         if isinstance(size, int):
             return self.constant(size)
-        if self._is_missing(size):
+        known = self.sizes.get(size)
+        if known is not None and known.block.open:
+            return known
+        if isinstance(size, Atom):
             for atom in atoms_in([size], self._is_missing):
                 if self._is_missing(atom):
                     self.sizes[atom] = self._atom(atom)
-            if not isinstance(size, Atom):
-                self.sizes[size] = self._sum(size)
+        else:
+            self.sizes[size] = self._sum(size)
         return self.sizes[size]
 
     def _is_missing(self, size: Expr) -> bool:
@@ -57,14 +64,19 @@ class SizeBuilder(Builder):
         return known is None or not known.block.open
 
     def _sum(self, size: Size) -> Value:
-        def outermost_first(values: list[Value]) -> list[Value]:
-            return sorted(values, key=lambda value: (value.type.shape, value.block.depth))
-
+        factors = [(list(map(self.size, atoms)), n) for atoms, n in sizes.terms(size).items()]
         terms = [
-            reduce(Value.__mul__, outermost_first([self.constant(factor), *map(self.size, atoms)]))
-            for atoms, factor in sizes.terms(size).items()
+            self._combined("mul", [self.constant(n)] * (n != 1 or not values) + values)
+            for values, n in factors
         ]
-        return reduce(Value.__add__, outermost_first(terms))
+        return self._combined("add", terms)
+
+    def _combined(self, name: str, values: list[Value]) -> Value:
+        """Scalars and outer values first, so that as much as possible is hoisted."""
+        total, *rest = sorted(values, key=_innerness) if len(values) > 1 else values
+        for value in rest:
+            total = self.arith(name, total, value)
+        return total
 
     def _atom(self, atom: Atom) -> Value:
         assert not isinstance(atom, Symbol), f"{atom} is not bound here"
