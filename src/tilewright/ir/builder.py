@@ -16,7 +16,7 @@ from tilewright.errors import Error
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.dtypes import BOOL, I64, INTEGERS, Array, DType, Scalar, working_type
-from tilewright.ir.folding import fold, origin_of, scalar_of, sizes_of
+from tilewright.ir.folding import fold, may_fold, origin_of, scalar_of, sizes_of
 from tilewright.ir.functions import Combiner, Function
 from tilewright.ir.graph import Check, Graph, Node, Op, Sources, TensorType, expect
 from tilewright.ir.indexing import Index, unflatten
@@ -43,6 +43,10 @@ Operand: TypeAlias = "Node | Scalar | Expr"
 _ELEMENT_DEPTH = 4
 """Through how many pointwise ops a single element is followed."""
 
+MOST_PARTS = 16
+"""A kernel branches on each part of a concat, and compiles in more than linear time. So more parts
+than this are joined in groups, which have one structure and so share their code."""
+
 _stages = counter(1)
 
 
@@ -53,7 +57,8 @@ def run_time_symbol(signed: bool = False) -> Symbol:
 
 
 def normal_axis(axis: int, rank: int) -> int:
-    expect(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
 
 
@@ -70,8 +75,8 @@ class Builder:
 
     def emit(self, op: Op, *operands: Node) -> Node:
         """Adds `op` on exactly these operands, or its value if that is known."""
-        if op.foldable and operands and all(is_static(x.shape) for x in operands):
-            result = op.infer(*(x.type for x in operands))
+        if may_fold(op, operands):
+            result = op.infer(*[x.type for x in operands])
             value = fold(op, operands, result)
             if value is not None and value.dtype == object:
                 return self.sizes(value, result.dtype)
@@ -150,10 +155,12 @@ class Builder:
 
     def conform(self, x: Node, shape: Sequence[Size]) -> Node:
         """`x`, whose sizes must turn out to be `shape`."""
+        if x.shape == tuple(shape):
+            return x
         expect(x.rank == len(shape), f"{x.type} should have shape {list(shape)}")
         for size, wanted in zip(x.shape, shape, strict=True):
             self.require_equal(size, wanted, "a size is <0>, where <1> is needed")
-        return x if x.shape == tuple(shape) else self.emit(ops.Reshape(tuple(shape)), x)
+        return self.emit(ops.Reshape(tuple(shape)), x)
 
     def read_sizes(self, x: Node, signed: bool = True) -> list[Size]:
         """The elements of a short integer tensor as sizes, bound during the run if need be.
@@ -203,11 +210,11 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None) -> Node:
         """A constant whose elements are all the same becomes a broadcast scalar."""
-        with np.errstate(all="ignore"):
-            array: Array = np.asarray(value, dtype)
+        array: Array = np.asarray(value) if dtype is None else _converted(value, dtype)
         if array.ndim and _is_uniform(array):
             first = array[(0,) * array.ndim] if array.size else np.zeros((), array.dtype)
-            return self.broadcast(self.constant(first, array.dtype), array.shape)
+            scalar = self.emit(ops.Constant(np.asarray(first, array.dtype)))
+            return self.graph.add(ops.Broadcast(array.shape, ()), [scalar], self.sources)
         return self.emit(ops.Constant(array))
 
     def sizes(self, values: Any, dtype: DType = I64) -> Node:
@@ -276,6 +283,8 @@ class Builder:
 
     def joint_shape(self, *shapes: Sequence[Size]) -> Shape:
         """The shape that `shapes` broadcast to."""
+        if len(distinct := {tuple(shape) for shape in shapes} - {()}) == 1:
+            return distinct.pop()
         rank = max(map(len, shapes))
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         result = tuple(common_size(sizes) for sizes in zip(*padded, strict=True))
@@ -285,8 +294,7 @@ class Builder:
         return result
 
     def broadcast_together(self, *operands: Node) -> list[Node]:
-        shapes = dict.fromkeys(x.shape for x in operands)
-        shape = self.joint_shape(*shapes) if len(shapes) > 1 else operands[0].shape
+        shape = self.joint_shape(*{x.shape: None for x in operands})
         return [self.broadcast(x, shape) for x in operands]
 
     def broadcast(self, x: Node, shape: Sequence[Size], axes: Iterable[int] | None = None) -> Node:
@@ -366,6 +374,9 @@ class Builder:
         expect(all(x.rank == first.rank for x in operands), "the operands differ in rank")
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         parts = [self.conform(x, (*before, x.shape[axis], *after)) for x in operands]
+        if len(parts) > MOST_PARTS:
+            groups = (parts[i : i + MOST_PARTS] for i in range(0, len(parts), MOST_PARTS))
+            return self.concat([self.shortened(self.concat(x, axis)) for x in groups], axis)
         return self.emit(ops.Concat(axis), *parts) if len(parts) > 1 else first
 
     def pad(
@@ -439,6 +450,14 @@ class Builder:
         return self.emit(ops.MatMul(a.dtype if dtype is None else dtype), a, b)
 
 
+def _converted(value: Any, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(value, dtype)
+
+
 def _is_uniform(array: Array) -> bool:
+    if array.size <= 1:
+        return True
     bits = array.view(f"u{array.itemsize}")
-    return bool(array.size == 0 or all((x == bits.flat[0]).all() for x in (bits.flat[:64], bits)))
+    first = bits.item(0)
+    return first == bits.item(-1) and all((x == first).all() for x in (bits.flat[:64], bits))

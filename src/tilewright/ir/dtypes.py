@@ -102,6 +102,7 @@ def is_bf16(dtype: DType) -> bool:
     return _name(dtype) == "bfloat16"
 
 
+@cache
 def limits(dtype: DType) -> Any:
     """NumPy's `finfo` or `iinfo`, for any type of number."""
     home = np if dtype.type.__module__ == "numpy" else import_module("ml_dtypes")

@@ -52,10 +52,7 @@ def scalar_of(node: Node) -> Scalar | None:
     """The value of a node whose elements are all one constant."""
     while isinstance(node.op, View):
         node = node.operands[0]
-    if isinstance(node.op, Constant) and node.op.value.size == 1:
-        value: Scalar = node.op.value.astype(working_type(node.dtype)).item()
-        return value
-    return None
+    return node.op.scalar if isinstance(node.op, Constant) else None
 
 
 def constant_of(node: Node) -> Array | None:
@@ -105,10 +102,22 @@ def origin_of(node: Node, index: Index) -> tuple[Node, Index]:
     return node, index
 
 
+def may_fold(op: Op, operands: Sequence[Node]) -> bool:
+    """A quick test that most nodes fail, as one of their operands is computed during the run."""
+    for x in operands:
+        source = x
+        while isinstance(source.op, (Broadcast, Cast)):
+            source = source.operands[0]
+        if not (isinstance(source.op, (Constant, Sizes, Iota)) and is_static(x.shape)):
+            return False
+    return bool(operands) and op.foldable and not isinstance(op, Broadcast)
+
+
 def fold(op: Op, operands: Sequence[Node], result: TensorType) -> Array | None:
-    """The result if it is known now: an array of its dtype, or an object array of sizes."""
-    if not op.foldable or isinstance(op, Broadcast) or not operands:
-        return None
+    """The result if it is known now: an array of its dtype, or an object array of sizes.
+
+    It takes what `may_fold`.
+    """
     if not is_static(result.shape) or op.symbols():
         return None
     constants = [value for value in map(constant_of, operands) if value is not None]

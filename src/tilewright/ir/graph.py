@@ -72,7 +72,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        return re.sub("(?<=.)(?=[A-Z])", "_", type(self).__name__).lower()
+        return _snake_case(type(self).__name__)
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
@@ -104,7 +104,7 @@ class Op:
         return symbols_in(self.sizes())
 
     def sizes(self) -> Iterator[Size]:
-        return _sizes_within(tuple(self.attributes().values()))
+        return _sizes_within(self.attributes().values())
 
     def map_sizes(self, change: Callable[[Size], Size]) -> Self:
         """A copy with `change` applied to the symbolic sizes of the attributes, regions aside."""
@@ -114,20 +114,26 @@ class Op:
 
 
 @cache
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+@cache
 def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _sizes_within(value: Any) -> Iterator[Size]:
-    match value:
-        case Expr():
+def _sizes_within(values: Iterable[Any]) -> Iterator[Size]:
+    for value in values:
+        if isinstance(value, int):
+            continue
+        if isinstance(value, Expr):
             yield value
-        case TensorType():
+        elif isinstance(value, tuple):
+            yield from _sizes_within(value)
+        elif isinstance(value, TensorType):
             yield from value.shape
-        case tuple():
-            for item in value:
-                yield from _sizes_within(item)
-        case Graph():
+        elif isinstance(value, Graph):
             yield from value.free_symbols()
 
 
@@ -145,26 +151,17 @@ def _map_sizes(value: Any, change: Callable[[Size], Size]) -> Any:
 class Node:
     """An op applied to operands, and also the value that results."""
 
-    __slots__ = ("op", "operands", "sources", "type", "users")
+    __slots__ = ("dtype", "op", "operands", "rank", "shape", "sources", "table", "type", "users")
 
     def __init__(self, op: Op, operands: tuple[Node, ...], sources: Sources) -> None:
         self.op = op
         self.operands = operands
-        self.type: TensorType = op.infer(*(operand.type for operand in operands))
+        self.type: TensorType = op.infer(*[operand.type for operand in operands])
+        self.dtype, self.shape, self.rank = self.type.dtype, self.type.shape, len(self.type.shape)
         self.sources = sources
         self.users: dict[Node, None] = {}
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def rank(self) -> int:
-        return len(self.type.shape)
+        self.table: object = None
+        """That of the graph which holds it, and None once it is erased."""
 
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.type}>"
@@ -213,12 +210,29 @@ class Graph:
 
     def __init__(self) -> None:
         self.inputs: list[Node] = []
-        self.outputs: list[Node] = []
+        self.outputs = []
         self.checks: dict[Check, None] = {}
         self.binders: dict[Symbol, Node] = {}
         self.fresh: list[Node] = []
         """Nodes added since the last `sweep`, which may yet be unused."""
         self._table: dict[tuple[Op, tuple[Node, ...]], Node] = {}
+        self._order: tuple[list[Node], list[Node]] | None = None
+        """The roots that `nodes` last started from, and what it found."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        """To change them, assign a new list."""
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, nodes: list[Node]) -> None:
+        self._outputs = list(nodes)
+        self._output_positions: dict[Node, list[int]] = {}
+        for position, node in enumerate(nodes):
+            self._output_positions.setdefault(node, []).append(position)
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._output_positions
 
     def add(self, op: Op, operands: Sequence[Node] = (), sources: Sources = ()) -> Node:
         """The node for `op(operands)`, which is an existing one if there is one."""
@@ -226,46 +240,56 @@ class Graph:
         node = self._table.get(key)
         if node is None:
             node = self._table[key] = Node(op, key[1], sources)
+            node.table = self._table
             for operand in operands:
                 operand.users[node] = None
-            self.binders.update(dict.fromkeys(op.binds, node))
+            for symbol in op.binds:
+                self.binders[symbol], self._order = node, None
             self.fresh.append(node)
         return node
 
     def __contains__(self, node: Node) -> bool:
-        return self._table.get((node.op, node.operands)) is node
+        return node.table is self._table
 
     def use_count(self, node: Node) -> int:
         """How many nodes use this one, plus one if it is an output."""
-        return len(node.users) + (node in self.outputs)
+        return len(node.users) + self.is_output(node)
 
     def replace(self, old: Node, new: Node) -> list[Node]:
         """Points every use of `old` at `new`, and returns the nodes whose operands changed."""
         assert old.type == new.type, f"{old} cannot become {new}"
         changed: list[Node] = []
         replaced: dict[Node, Node] = {}
-        pending = [(old, new)]
+        pending, self._order = [(old, new)], None
         while pending:
             old, new = pending.pop()
             while new in replaced:
                 new = replaced[new]
             replaced[old] = new
-            self.outputs = [new if output is old else output for output in self.outputs]
+            self._replace_output(old, new)
             for user in list(old.users):
                 was_unique = user in self
                 if was_unique:
                     del self._table[user.op, user.operands]
-                user.operands = tuple(new if x is old else x for x in user.operands)
+                user.operands = tuple([new if x is old else x for x in user.operands])
                 new.users[user] = None
                 if was_unique:
                     twin = self._table.setdefault((user.op, user.operands), user)
                     if twin is not user:
+                        user.table = None
                         twin.sources = merge_sources([twin.sources, user.sources])
                         pending.append((user, twin))
                     changed.append(twin)
             old.users.clear()
         self._erase_unused(list(replaced))
         return changed
+
+    def _replace_output(self, old: Node, new: Node) -> None:
+        if positions := self._output_positions.pop(old, None):
+            self._output_positions.setdefault(new, []).extend(positions)
+            self._outputs = self._outputs.copy()
+            for position in positions:
+                self._outputs[position] = new
 
     def sweep(self) -> list[Node]:
         """Erases the fresh nodes that nothing uses, and returns the others."""
@@ -276,12 +300,13 @@ class Graph:
     def _erase_unused(self, candidates: list[Node]) -> None:
         while candidates:
             node = candidates.pop()
-            if node.users or node in self.outputs or node in self.inputs:
+            if node.users or self.is_output(node) or (not node.operands and node in self.inputs):
                 continue
-            if any(self.binders[symbol] is node for symbol in node.op.binds):
+            if node in map(self.binders.get, node.op.binds):
                 continue
             if node in self:
                 del self._table[node.op, node.operands]
+                node.table = None
             for operand in node.operands:
                 if node in operand.users:
                     del operand.users[node]
@@ -289,9 +314,9 @@ class Graph:
 
     def dependencies(self, node: Node) -> Sequence[Node]:
         """What must run first: the operands, and the binders of the sizes that the op mentions."""
-        if not self.binders:
+        if not self.binders or self.binders.keys().isdisjoint(symbols := node.op.symbols()):
             return node.operands
-        binders = self._binders_of(node.op.symbols())
+        binders = self._binders_of(symbols)
         return [*(binder for binder in binders if binder is not node), *node.operands]
 
     def _binders_of(self, symbols: Iterable[Symbol]) -> list[Node]:
@@ -300,9 +325,16 @@ class Graph:
 
     def nodes(self) -> list[Node]:
         """The inputs, then every node that an output or a check needs, dependencies first."""
-        checked = self._binders_of({s for check in self.checks for s in check.symbols})
-        order = dict.fromkeys(self.inputs)
-        path: list[tuple[Node | None, Iterator[Node]]] = [(None, iter([*checked, *self.outputs]))]
+        checks = self.checks if self.binders else ()
+        checked = self._binders_of({s for check in checks for s in check.symbols})
+        roots = [*self.inputs, *checked, *self.outputs]
+        if self._order is None or self._order[0] != roots:
+            self._order = roots, self._walk(roots)
+        return self._order[1].copy()
+
+    def _walk(self, roots: list[Node]) -> list[Node]:
+        order: dict[Node, None] = {}
+        path: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
         while path:
             for x in path[-1][1]:
                 if x not in order:

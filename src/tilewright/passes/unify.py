@@ -5,17 +5,18 @@ call fails. Saying so everywhere turns the reshapes between such sizes into iden
 """
 
 from collections.abc import Callable
+from functools import cache
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.sizes import Atom, Size, Substitution, abbreviated, complexity, stage, substitute
+from tilewright.ir.sizes import Atom, Size, Substitution, Symbol, abbreviated, complexity, stage, substitute, symbols_in
 from tilewright.passes.context import Context
 
 
 def unify_sizes(graph: Graph, context: Context) -> None:
     names: dict[Atom, Size] = {}
-    rename = Substitution(names)
+    rename, mentioned = Substitution(names), set[Symbol]()
     for check in graph.checks:
         if not check.equal or stage(check.left) or stage(check.right):
             continue
@@ -23,11 +24,13 @@ def unify_sizes(graph: Graph, context: Context) -> None:
         if not isinstance(other, Atom) or simple == other or abbreviated(simple) != simple:
             continue
         if substitute(simple, {other: 0}) == simple:
-            names = {atom: substitute(size, {other: simple}) for atom, size in names.items()}
+            if other.symbols <= mentioned:
+                names = {atom: substitute(size, {other: simple}) for atom, size in names.items()}
             names[other] = simple
+            mentioned |= symbols_in([simple])
             rename = Substitution(names)
     if names:
-        rename_sizes(graph, rename)
+        rename_sizes(graph, cache(rename))
 
 
 def rename_sizes(graph: Graph, rename: Callable[[Size], Size]) -> None:

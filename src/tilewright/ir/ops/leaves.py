@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.ir.dtypes import I64, Array
+from tilewright.ir.dtypes import I64, Array, Scalar, working_type
 from tilewright.ir.graph import Op, TensorType
 from tilewright.ir.sizes import Size, ints
 
@@ -31,6 +31,12 @@ class Constant(Op):
     def _key(self) -> object:
         value = self.value
         return (value.dtype, value.shape, value.tobytes()) if value.size <= 256 else id(value)
+
+    @cached_property
+    def scalar(self) -> Scalar | None:
+        """Its element, if it has just one."""
+        value = self.value
+        return value.astype(working_type(value.dtype)).item() if value.size == 1 else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key

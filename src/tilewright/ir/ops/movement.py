@@ -21,7 +21,8 @@ class Concat(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         first, axis = operands[0], self.axis
         others = {(x.dtype, x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in operands}
-        expect(len(others) == 1, f"{list(operands)} cannot be joined along axis {axis}")
+        if len(others) != 1:
+            expect(False, f"{list(operands)} cannot be joined along axis {axis}")
         total = sum(x.shape[axis] for x in operands)
         return TensorType(first.dtype, (*first.shape[:axis], total, *first.shape[axis + 1 :]))
 

@@ -1,6 +1,7 @@
 """Ops that only change how elements are addressed. Kernels fold them into their indexing."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -59,6 +60,14 @@ class Reshape(View):
         return regroup(index, self.shape, source)
 
 
+@lru_cache(maxsize=1 << 10)
+def _broadcasts(source: Shape, shape: Shape, axes: tuple[int, ...]) -> bool:
+    if len(axes) != len(source) or list(axes) != sorted(set(axes) & set(range(len(shape)))):
+        return False
+    pairs = zip(source, (shape[axis] for axis in axes), strict=True)
+    return all(old in (1, new) or not is_static([old, new]) for old, new in pairs)
+
+
 @dataclass(frozen=True)
 class Broadcast(View):
     """Repeats the operand to fill `shape`. Its axis `i` becomes axis `axes[i]`, which ascend.
@@ -71,19 +80,15 @@ class Broadcast(View):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        fits = len(self.axes) == x.rank and list(self.axes) == sorted(
-            set(self.axes) & set(range(len(self.shape)))
-        )
-        if fits:
-            pairs = zip(x.shape, (self.shape[axis] for axis in self.axes), strict=True)
-            fits = all(old in (1, new) or not is_static([old, new]) for old, new in pairs)
-        if not fits:
+        if not _broadcasts(x.shape, self.shape, self.axes):
             expect(False, f"{x} cannot be broadcast to {list(self.shape)}")
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, *operands: Array) -> Array:
-        added = tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
-        return np.broadcast_to(np.expand_dims(operands[0], added), ints(self.shape))
+        (x,), shape = operands, ints(self.shape)
+        lengths = dict(zip(self.axes, x.shape, strict=True))
+        x = x.reshape([lengths.get(axis, 1) for axis in range(len(shape))])
+        return x if x.shape == shape else np.broadcast_to(x, shape)
 
     def source_index(self, index: Index, source: Shape) -> Index:
         return tuple(

@@ -1,6 +1,6 @@
 """Proofs that one size is at most another, and the extrema that they simplify."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
 
 from tilewright.ir.sizes.expressions import (
@@ -12,10 +12,13 @@ from tilewright.ir.sizes.expressions import (
     Minimum,
     Quotient,
     Remainder,
+    Shape,
     Size,
     Symbol,
     bounds,
     from_terms,
+    ints,
+    is_static,
 )
 
 _MOST_STEPS = 4
@@ -79,7 +82,11 @@ def _gathered(kind: type[Atom], sizes: Iterable[Size]) -> list[Size]:
     return sorted(flat, key=lambda size: size.order if isinstance(size, Expr) else "")
 
 
-def _extremum(kind: type[Atom], sizes: Iterable[Size], beats: Callable[[Size, Size], bool]) -> Size:
+@lru_cache(maxsize=1 << 12)
+def _extremum(kind: type[Atom], sizes: Shape) -> Size:
+    def beats(a: Size, b: Size) -> bool:
+        return known_le(a, b) if kind is Minimum else known_le(b, a)
+
     kept: list[Size] = []
     for size in _gathered(kind, sizes):
         if not any(beats(other, size) for other in kept):
@@ -88,11 +95,11 @@ def _extremum(kind: type[Atom], sizes: Iterable[Size], beats: Callable[[Size, Si
 
 
 def minimum(*sizes: Size) -> Size:
-    return _extremum(Minimum, sizes, known_le)
+    return min(ints(sizes)) if is_static(sizes) else _extremum(Minimum, sizes)
 
 
 def maximum(*sizes: Size) -> Size:
-    return _extremum(Maximum, sizes, lambda a, b: known_le(b, a))
+    return max(ints(sizes)) if is_static(sizes) else _extremum(Maximum, sizes)
 
 
 def broadcast_size(*sizes: Size) -> Size:

@@ -190,6 +190,10 @@ class Sum(Expr):
         return total
 
     def __repr__(self) -> str:
+        return self.order
+
+    @cached_property
+    def order(self) -> str:
         text = ""
         for monomial, factor in self.terms.items():
             factors = [_grouped(a) if isinstance(a, _Division) else str(a) for a in monomial]
@@ -238,6 +242,10 @@ class Atom(Expr):
         raise NotImplementedError
 
     def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return self.label or self.formula()
 
 
@@ -434,7 +442,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def is_static(sizes: Iterable[Size]) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+    return all(map(int.__instancecheck__, sizes))
 
 
 def ints(sizes: Iterable[Size]) -> tuple[int, ...]:

@@ -57,7 +57,7 @@ def _dependents(
     found, pending = {first}, [first]
     while pending:
         node = pending.pop()
-        if (node in graph.outputs and node.type.count != rows) or len(found) > REACH:
+        if (graph.is_output(node) and node.type.count != rows) or len(found) > REACH:
             return None
         users = [x for x in node.users if x is not last and x not in found and x not in graph.fresh]
         found.update(users)

@@ -8,7 +8,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, F16, F32, F64, FLOATS, INTEGERS, DType, extremes
-from tilewright.ir.folding import scalar_of
+from tilewright.ir.folding import may_fold, scalar_of
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.sizes import is_static
 from tilewright.rewrite.driver import RuleSet
@@ -23,7 +23,7 @@ def fold_constants(b: Builder, node: Node, op: Op) -> Node | None:
     """`add(1, 2)` → `3`"""
     if isinstance(op, ops.Sizes) and is_static(op.values):
         return b.constant(op.evaluate())
-    return b.emit(op, *node.operands) if node.operands else None
+    return b.emit(op, *node.operands) if may_fold(op, node.operands) else None
 
 
 @rules.add

@@ -182,7 +182,9 @@ def slice_one_part(b: Builder, node: Node, op: ops.Slice) -> Node | None:
 def drop_empty_parts(b: Builder, node: Node, op: ops.Concat) -> Node | None:
     """`concat(x, [])` → `x`"""
     parts = [x for x in node.operands if x.shape[op.axis] != 0]
-    return b.concat(parts, op.axis) if parts else None
+    if len(parts) in (0, len(node.operands)):
+        return None
+    return b.emit(op, *parts) if len(parts) > 1 else parts[0]
 
 
 @rules.add

@@ -29,7 +29,7 @@ class SliceRule(Rule):
 
     def propose(self, graph: Graph, node: Node) -> Proposal | None:
         users = list(node.users)
-        for cut in shared_cuts(users) if node not in graph.outputs else ():
+        for cut in shared_cuts(users) if not graph.is_output(node) else ():
             b = Builder(graph, node.sources)
             if (result := self.rewrite(b, node, node.op, cut)) is None:
                 continue

@@ -87,7 +87,7 @@ def greater(b: Builder, node: OnnxNode) -> Node:
 
 @operator(*_VARIADIC)
 def variadic(b: Builder, node: OnnxNode) -> Node:
-    return reduce(partial(b.apply, _VARIADIC[node.op_type]), node.operands)
+    return reduce(partial(b.apply, _VARIADIC[node.op_type]), b.broadcast_together(*node.operands))
 
 
 @operator("Mean")

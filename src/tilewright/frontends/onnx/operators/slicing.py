@@ -1,5 +1,7 @@
 """Operators that cut, join and pad along axes."""
 
+from itertools import accumulate
+
 from tilewright.frontends.common.shapes import natural_sizes, pad_or_crop
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
@@ -42,7 +44,8 @@ def split(b: Builder, node: OnnxNode) -> list[Node]:
     expect(len(lengths) == count, f"{len(lengths)} lengths are given for {count} outputs")
     b.require_equal(sum(lengths), total, "the parts add up to <0>, and the axis has <1>")
     lengths = natural_sizes(b, lengths)
-    return [b.slice(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    starts = accumulate(lengths, initial=0)
+    return [b.slice(x, axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
 
 def _position(index: Size, size: Size) -> Size:
