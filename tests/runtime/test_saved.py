@@ -175,6 +175,6 @@ def test_loading_imports_neither_onnx_nor_the_compiler(path):
         from tilewright.runtime.model import load
         load({str(path)!r})({plan().tolist()})
         ours = [name.split(".")[1] for name in sys.modules if name.startswith("tilewright.")]
-        print("onnx" in sys.modules, set(ours) - {{"errors", "options", "runtime"}})
+        print("onnx" in sys.modules, set(ours) - {{"errors", "options", "records", "runtime"}})
     """
     assert in_new_process(script, with_probe=False) == "False set()"

@@ -1,7 +1,6 @@
 """Where two values may share memory: parts of a concat, and operands that a kernel overwrites."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
 from tilewright.bufferize.schedule import Rows
 from tilewright.ir import ops
@@ -10,9 +9,10 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.sizes import Size, product
 from tilewright.passes.assemble import PartWriters, owner
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """A value's place in a concat, `offset` bytes in."""
 

@@ -7,41 +7,42 @@ runs. It borrows its inputs, and hands over a block for each output.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.graph import Check, Node, TensorType
 from tilewright.ir.sizes import Size, Symbol
+from tilewright.records import record
 
 # Homes
 
 
-@dataclass(frozen=True)
+@record
 class InInput:
     """The caller's memory. Only an `Append` writes it, and then it is a stream's state."""
 
     position: int
 
 
-@dataclass(frozen=True)
+@record
 class InWeights:
     offset: int
 
 
-@dataclass(frozen=True)
+@record
 class InWorkspace:
     """Buffers whose lives do not overlap share a slot."""
 
     slot: int
 
 
-@dataclass(frozen=True)
+@record
 class InBlock:
     """A block of its own, as its size is not known at the start or a region has made it."""
 
 
-@dataclass(frozen=True)
+@record
 class InOutput:
     """A block of its own that outlives the schedule."""
 
@@ -54,10 +55,10 @@ Home: TypeAlias = InInput | InWeights | InWorkspace | InBlock | InOutput
 @dataclass(eq=False)
 class Buffer:
     nbytes: Size
-    home: Home = InBlock()
+    home: Home = field(default_factory=InBlock)
 
 
-@dataclass(frozen=True)
+@record
 class Rows:
     """The axes from `axis` on make a dense row, and rows start `pitch` elements apart."""
 
@@ -65,7 +66,7 @@ class Rows:
     pitch: Size
 
 
-@dataclass(frozen=True)
+@record
 class Tensor:
     """A value of the graph, `offset` bytes into a buffer. Without `rows` it is dense."""
 
@@ -82,12 +83,12 @@ class Tensor:
 # Steps
 
 
-@dataclass(frozen=True)
+@record
 class Require:
     check: Check
 
 
-@dataclass(frozen=True)
+@record
 class Reserve:
     """Allocates the workspace, until the schedule ends. A slot is as large as its largest size.
 
@@ -97,12 +98,12 @@ class Reserve:
     slots: tuple[tuple[Size, ...], ...]
 
 
-@dataclass(frozen=True)
+@record
 class Allocate:
     buffer: Buffer
 
 
-@dataclass(frozen=True)
+@record
 class Release:
     buffer: Buffer
 

@@ -6,11 +6,11 @@ Which further files a model names is known only once it has been parsed. So a mi
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewright.cache.origin import Origin
 from tilewright.cache.store import Store, entry_name
+from tilewright.records import record
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable
 
@@ -24,7 +24,7 @@ class Found(NamedTuple):
     """Of what it was compiled from, if that is known."""
 
 
-@dataclass(frozen=True)
+@record
 class ModelCache:
     """With `mapped`, a model's weights stay in its entry, where all processes share them."""
 

@@ -15,7 +15,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from io import BufferedReader
@@ -25,6 +24,7 @@ from typing import Self, TypeVar
 from platformdirs import user_cache_path
 
 from tilewright.errors import Error
+from tilewright.records import record
 from tilewright.runtime import windows
 from tilewright.runtime.files import PARTIAL_FILES, Chunk, open_regular, write_atomically
 
@@ -46,7 +46,7 @@ def entry_name(suffix: str, *material: bytes | str) -> str:
     return hashlib.sha256(_compiler_digest() + digests).hexdigest() + suffix
 
 
-@dataclass(frozen=True)
+@record
 class Store:
     folder: Path
 

@@ -7,7 +7,6 @@ and releases them as it replaces them, so only its stacks grow with the trips.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -19,6 +18,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.ops.control import RAGGED_ITEMS, Control
 from tilewright.ir.sizes import Symbol
 from tilewright.kernels.conversions import storage_type
+from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
@@ -54,7 +54,7 @@ def emit_branch(
     return values[: len(op.types)]
 
 
-@dataclass(frozen=True)
+@record
 class _State:
     """What one trip hands to the next."""
 

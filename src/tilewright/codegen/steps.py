@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.bufferize import schedule as s
@@ -16,12 +15,13 @@ from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Size, ints, product, symbols_in
 from tilewright.kernels.task import THREADS
+from tilewright.records import record
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, Value
 
 
-@dataclass(frozen=True)
+@record
 class StepEmitter:
     """What all the schedules of a model share."""
 

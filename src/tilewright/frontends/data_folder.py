@@ -1,14 +1,14 @@
 """The folder of the further files that a model names, and which files it may not name."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Self
 
 from tilewright.errors import Error, UnsafeError
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class DataFolder:
     """A model may come from a stranger, and whatever file it names can end up in its outputs."""
 

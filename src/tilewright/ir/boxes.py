@@ -1,15 +1,14 @@
 """Pooling over boxes, each of which covers its own number of pixels."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir.dtypes import F32, F64, I64, Array
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class PoolBoxes(Op):
     """`pool_boxes(image, *down, *across)` combines weighted pixels into the bins of each box.
 

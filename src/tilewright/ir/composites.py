@@ -5,7 +5,6 @@ The interpreter, the minimal pipeline and most kernels see only that decompositi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
@@ -16,9 +15,10 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node, Op, TensorType, expect
 from tilewright.ir.ops import Constant, Pointwise, Windows
 from tilewright.ir.sizes import Shape, Size, maximum, product
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Composite(Op):
     foldable = False
     reported: ClassVar[bool] = True
@@ -28,7 +28,7 @@ class Composite(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Unary(Composite):
     """A function of one float tensor, computed in its working type."""
 
@@ -44,7 +44,7 @@ class Unary(Composite):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Gelu(Unary, Pointwise):
     """`x` times the normal distribution function of `x`, or its approximation by tanh."""
 
@@ -58,7 +58,7 @@ class Gelu(Unary, Pointwise):
         return b.mul(b.mul(x, 0.5), b.add(b.apply(fn.ERF, b.mul(x, math.sqrt(0.5))), 1))
 
 
-@dataclass(frozen=True)
+@record
 class Silu(Unary, Pointwise):
     """`x * sigmoid(x)`."""
 
@@ -66,7 +66,7 @@ class Silu(Unary, Pointwise):
         return b.mul(x, b.apply(fn.SIGMOID, x))
 
 
-@dataclass(frozen=True)
+@record
 class Normalizer(Unary):
     """Rescales each group of elements along `axes`, which ascend, by that group's statistics."""
 
@@ -82,14 +82,14 @@ class Normalizer(Unary):
         return b.sub(x, b.reduce(Combiner.MAXIMUM, x, self.axes, keep=True))
 
 
-@dataclass(frozen=True)
+@record
 class Softmax(Normalizer):
     def formula(self, b: Builder, x: Node) -> Node:
         powers = b.apply(fn.EXP, self.shifted(b, x))
         return b.mul(powers, b.div(1, b.sum(powers, self.axes, keep=True)))
 
 
-@dataclass(frozen=True)
+@record
 class LogSoftmax(Normalizer):
     def formula(self, b: Builder, x: Node) -> Node:
         shifted = self.shifted(b, x)
@@ -100,7 +100,7 @@ class LogSoftmax(Normalizer):
         return b.sub(shifted, b.apply(fn.LOG1P, b.add(rest, ties)))
 
 
-@dataclass(frozen=True)
+@record
 class Norm(Normalizer):
     """A scale or a bias is an ordinary op after it. A second, scalar operand adds to `epsilon`."""
 
@@ -120,7 +120,7 @@ class Norm(Normalizer):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class RmsNorm(Norm):
     """`x / sqrt(mean(x²) + epsilon)`"""
 
@@ -129,7 +129,7 @@ class RmsNorm(Norm):
         return b.mul(x, b.div(1, b.apply(fn.SQRT, power)))
 
 
-@dataclass(frozen=True)
+@record
 class LayerNorm(Norm):
     """The RMS norm of `x - mean(x)`."""
 
@@ -138,7 +138,7 @@ class LayerNorm(Norm):
         return RmsNorm(self.axes, self.epsilon).normalized(b, centred, epsilon)
 
 
-@dataclass(frozen=True)
+@record
 class Rotary(Composite):
     """`rotary(x, cos, sin)` is `x*cos + turn(x)*sin`, all of one shape.
 
@@ -191,7 +191,7 @@ def _mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> Node:
     return values[function.outputs[0]]
 
 
-@dataclass(frozen=True)
+@record
 class Attention(Composite):
     """`attention(q, k, v, *extras)` is `softmax(score(q @ kᵀ, *extras)) @ v`.
 
@@ -251,7 +251,7 @@ class Attention(Composite):
         return b.matmul(weights, v, self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Conv(Composite):
     """Cross-correlation with the channels last, and zeros for padding.
 

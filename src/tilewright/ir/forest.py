@@ -6,8 +6,6 @@ branch is three such integers: the bits of a threshold, and the links to follow 
 and if it fails. So a step takes three loads, and a walk's whole state fits one lane of a vector.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir import ops
@@ -15,6 +13,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, F64, I32, I64, Array
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, Op, TensorType, expect
+from tilewright.records import record
 
 NAN_HOLDS = 1
 """The flag for a test that NaN passes."""
@@ -30,7 +29,7 @@ def blank(combiner: Combiner) -> float:
     return float(combiner.identity(F64)) or -0.0
 
 
-@dataclass(frozen=True)
+@record
 class Forest(Op):
     """`forest(x, roots, branches, leaves, columns)` sends each row of `x` down every tree.
 
@@ -71,7 +70,7 @@ class Forest(Op):
         return totals
 
 
-@dataclass(frozen=True)
+@record
 class Trees:
     """The tests of a forest, a branch to a row.
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -21,6 +20,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtypes import Array, DType, short_name
 from tilewright.ir.indexing import split_linear
 from tilewright.ir.sizes import Atom, Expr, Shape, Size, Symbol, named_atoms, product, symbols_in
+from tilewright.records import record
 from tilewright.runtime.guards import Guard
 
 Sources: TypeAlias = tuple[str, ...]
@@ -33,7 +33,7 @@ def expect(condition: bool, problem: str) -> None:
         raise Error(problem)
 
 
-@dataclass(frozen=True)
+@record
 class TensorType:
     dtype: DType
     shape: Shape
@@ -60,7 +60,7 @@ def _type_text(dtype: DType, shape: Shape) -> str:
     return f"{short_name(dtype)}[{', '.join(map(str, shape))}]"
 
 
-@dataclass(frozen=True)
+@record
 class Op:
     """An operation. A subclass declares its attributes, its shape rule and its NumPy meaning."""
 
@@ -167,7 +167,7 @@ class Node:
         return f"<{self.op.name}: {self.type}>"
 
 
-@dataclass(frozen=True)
+@record
 class Check:
     """A condition on sizes, tested as soon as they are known: `left == right`, or `<=`.
 

@@ -1,7 +1,5 @@
 """The blocked layout in which a matmul reads its weights."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir.dtypes import Array
@@ -9,9 +7,10 @@ from tilewright.ir.graph import Op, TensorType
 from tilewright.ir.indexing import Index
 from tilewright.ir.ops import View
 from tilewright.ir.sizes import Shape, ceil_div, ints
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Pack(Op):
     """Cuts `[*batch, k, n]` into panels `[*batch, n/width, k/ways, width*ways]`, padded with 0.
 
@@ -51,7 +50,7 @@ class Pack(Op):
             packed[..., whole, :, rest:] = 0
 
 
-@dataclass(frozen=True)
+@record
 class Unpack(View):
     """The matrix of `columns` columns that a `Pack` holds, less `padding` rows of zeros."""
 

@@ -14,10 +14,10 @@ word's `ways` fields. A's values are put in that order, so that B's stay in the 
 """
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.ir.dtypes import F32, FLOATS, SIGNED, DType, extremes, short_name
+from tilewright.records import record
 
 WORD_BITS = 32
 
@@ -25,7 +25,7 @@ FLOAT_LARGEST = 2.0**14
 """What a block of narrow floats is scaled to, which leaves them most of their exponents."""
 
 
-@dataclass(frozen=True)
+@record
 class Limits:
     """What a block's values keep within. Its scale is the least that makes them do so."""
 
@@ -38,7 +38,7 @@ class Limits:
     """Whether `largest` holds for the sum of each pair too."""
 
 
-@dataclass(frozen=True)
+@record
 class NumberFormat:
     left: DType
     """What the instruction takes from A. If that is f32, A stays as it is and has no headers."""

@@ -1,13 +1,13 @@
 """Traces sizes and indices back to a model's inputs, so that an error can say what to change."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.graph import Check, Graph, Node
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import Expr, Size, Symbol, known_le, symbols_in
+from tilewright.records import record
 
 MOST_LISTED = 4
 
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 Found: TypeAlias = frozenset[Origin]
 
 
-@dataclass(frozen=True)
+@record
 class IndexFault:
     """What to say when an index is out of range. `<0>` and `<1>` stand for the sizes `shown`."""
 

@@ -7,7 +7,7 @@ afterwards. All of that is modulo 2³², so a result that fits an i32 is exact.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
@@ -15,6 +15,7 @@ from tilewright.ir.composites import Composite, Conv
 from tilewright.ir.dtypes import F32, FLOATS, I32, INTEGERS, working_type
 from tilewright.ir.folding import constant_of, scalar_of
 from tilewright.ir.graph import Node, TensorType, expect
+from tilewright.records import record
 
 
 def _expect_parameters(x: TensorType, scale: TensorType, zero: TensorType) -> None:
@@ -25,7 +26,7 @@ def _expect_parameters(x: TensorType, scale: TensorType, zero: TensorType) -> No
     expect(scale.dtype in FLOATS, f"a scale is {scale}, not a float")
 
 
-@dataclass(frozen=True)
+@record
 class Quantize(Composite):
     """`quantize(x, scale, zero)` is `round(x / scale) + zero`, saturated to the type of `zero`."""
 
@@ -45,7 +46,7 @@ class Quantize(Composite):
         return b.cast(steps if _is_zero(zero) else b.add(steps, b.cast(zero, dtype)), zero.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Dequantize(Composite):
     """`dequantize(values, scale, zero)` is `(values - zero) * scale`, in the type of `scale`."""
 

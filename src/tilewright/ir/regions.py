@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 from tilewright.errors import Error, UnsupportedError
@@ -16,6 +16,7 @@ from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node, Sources, TensorType, expect
 from tilewright.ir.ops.control import DraftLoop
 from tilewright.ir.sizes import Size, Symbol, symbols_in
+from tilewright.records import record
 
 
 class RankError(UnsupportedError):
@@ -118,7 +119,7 @@ def either(
     return b.results(op, condition, *then.captured, *otherwise.captured)
 
 
-@dataclass(frozen=True)
+@record
 class Trip:
     """What the body of a loop yields."""
 

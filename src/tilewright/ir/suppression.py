@@ -1,15 +1,14 @@
 """Non-maximum suppression of boxes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir.dtypes import F32, F64, I64, Array
 from tilewright.ir.graph import Op, TensorType, expect
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Suppress(Op):
     """`suppress(edges, scores, overlap, floor)` picks boxes in each class of each image.
 

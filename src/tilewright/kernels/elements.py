@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 
 from tilewright.ir import ops
@@ -18,6 +18,7 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, flatten, split_linear
 from tilewright.ir.sizes import Size, Symbol, bounds, known_le, substitute
 from tilewright.kernels import conversions, pointwise
+from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.targets import Target
 from tilewright.targets.target import WIDEST_SPAN
@@ -28,7 +29,7 @@ from tilewright.vector.symbolic import SizeBuilder
 Advance = Callable[[Size, Values], Values]
 
 
-@dataclass(frozen=True)
+@record
 class Lanes:
     """The vector that is being computed. At least one lane is active."""
 

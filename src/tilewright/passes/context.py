@@ -6,10 +6,11 @@ from typing import Literal, Self
 
 from tilewright.ir.graph import Sources
 from tilewright.options import FULL_PRECISION, Options
+from tilewright.records import record
 from tilewright.targets import Target, find_target
 
 
-@dataclass(frozen=True)
+@record
 class Remark:
     """Something that a pass did, or nearly did."""
 

@@ -10,7 +10,17 @@ from functools import cache
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.sizes import Atom, Size, Substitution, Symbol, abbreviated, complexity, stage, substitute, symbols_in
+from tilewright.ir.sizes import (
+    Atom,
+    Size,
+    Substitution,
+    Symbol,
+    abbreviated,
+    complexity,
+    stage,
+    substitute,
+    symbols_in,
+)
 from tilewright.passes.context import Context
 
 

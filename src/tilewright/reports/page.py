@@ -6,12 +6,12 @@ Names come from models. `_tag` escapes every child and attribute that is not alr
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
 from tilewright.passes.context import Remark
+from tilewright.records import record
 from tilewright.reports.explain import KernelReport, Report
 
 LONGEST_LAYER = 256
@@ -23,7 +23,7 @@ SHOWN_KERNELS = 10
 ROW, LANE, WIDEST_GUTTER = 40, 14, 140
 
 
-@dataclass(frozen=True)
+@record
 class Timing:
     conditions: str
     """The inputs' shapes and the thread count."""
@@ -31,7 +31,7 @@ class Timing:
     """For each of the report's launches."""
 
 
-@dataclass(frozen=True)
+@record
 class Fold:
     """`period` launches from `start` on, which run `repeats` times in a row."""
 

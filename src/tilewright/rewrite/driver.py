@@ -7,7 +7,6 @@ direction: each must bring the graph closer to a canonical form, so that no two 
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache, cached_property
 from types import UnionType
 from typing import Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
@@ -15,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node, Op, Sources, merge_sources
 from tilewright.ir.ops import Broadcast, View
+from tilewright.records import record
 
 Root = TypeVar("Root", bound=Op)
 Rewrite: TypeAlias = Callable[[Builder, Node, Root], Node | None]
@@ -29,7 +29,7 @@ class Proposal(NamedTuple):
     new: Node
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     """Replaces the node that it is offered. A subclass may search from there for another."""
 

@@ -12,7 +12,6 @@ captures, so a failed alternative leaves nothing behind.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.ir.dtypes import Scalar
@@ -20,11 +19,12 @@ from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Function
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.ops import Elementwise
+from tilewright.records import record
 
 Captures: TypeAlias = Mapping[str, Node]
 
 
-@dataclass(frozen=True)
+@record
 class Match:
     """True if the pattern fitted."""
 
@@ -40,7 +40,7 @@ class Match:
         return (self.captures or {}).get(name)
 
 
-@dataclass(frozen=True)
+@record
 class Pattern:
     ways: Callable[[Node, Captures], Iterable[Captures]]
     """Extends the captures so far in every way in which the pattern fits a node."""

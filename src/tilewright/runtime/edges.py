@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.records import record
 from tilewright.runtime.abi import MAX_RANK
 from tilewright.runtime.dtypes import DType
 
@@ -64,7 +65,7 @@ class Crossing:
             raise InputError(f"input {self.name!r} must be {wanted}, not {type(value).__name__}")
 
 
-@dataclass(frozen=True)
+@record
 class Edge:
     """A kind for inputs defines `split`, and one for outputs `join`.
 
@@ -88,7 +89,7 @@ class Edge:
         return f"tensor({_type_name(dtype)})"
 
 
-@dataclass(frozen=True)
+@record
 class Plain(Edge):
     """An array is itself."""
 
@@ -102,7 +103,7 @@ class Plain(Edge):
 PLAIN = Plain()
 
 
-@dataclass(frozen=True)
+@record
 class Strings(Edge):
     """An array of strings is one of codes. Each call gives codes of its own to unknown strings."""
 
@@ -118,7 +119,7 @@ class Strings(Edge):
         return np.array([words[code] for code in codes.flat], TEXT).reshape(codes.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Ragged(Edge):
     """A list of arrays is all their elements in a row, and a row of sizes for each array.
 
@@ -156,7 +157,7 @@ class Ragged(Edge):
         return f"seq({self.element.type(dtype)})"
 
 
-@dataclass(frozen=True)
+@record
 class Map(Edge):
     """A dict is a vector of its keys, which are integers or strings, and one of its values."""
 
@@ -178,7 +179,7 @@ class Map(Edge):
         return f"map({'int64' if self.keys == PLAIN else 'string'},{self.values.type(dtype)})"
 
 
-@dataclass(frozen=True)
+@record
 class Records(Edge):
     """A list of dicts that all have these keys is a matrix, with a column for each key."""
 
@@ -192,7 +193,7 @@ class Records(Edge):
         return f"seq(map({key},{PLAIN.type(dtype)}))"
 
 
-@dataclass(frozen=True)
+@record
 class Absent(Edge):
     """An optional that the code takes to be `None` is no tensor at all."""
 

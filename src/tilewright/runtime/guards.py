@@ -6,17 +6,18 @@ has to be tested first. Like edges, guards are saved under the names of their cl
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from tilewright.errors import InputError
+from tilewright.records import record
 from tilewright.runtime.edges import Array
 
 Axis: TypeAlias = tuple[str, int]
 """An input's name, and the number of an axis."""
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     """What guards see of a call."""
 
@@ -31,7 +32,7 @@ class Call:
         return shape[number] if number < len(shape) else None
 
 
-@dataclass(frozen=True)
+@record
 class Guard:
     """Its `str` completes "the code assumes that"."""
 
@@ -51,7 +52,7 @@ class BrokenGuardError(InputError):
         self.guard = guard
 
 
-@dataclass(frozen=True)
+@record
 class Fed(Guard):
     """Which of the optional inputs, and of the initialisers that are inputs too, are given."""
 
@@ -65,7 +66,7 @@ class Fed(Guard):
         return f"{subject}, {f'just {list(self.names)} are' if self.names else 'none is'} fed"
 
 
-@dataclass(frozen=True)
+@record
 class Rank(Guard):
     name: str
     rank: int
@@ -77,7 +78,7 @@ class Rank(Guard):
         return f"input {self.name!r} has rank {self.rank}"
 
 
-@dataclass(frozen=True)
+@record
 class Scalar(Guard):
     name: str
 
@@ -88,7 +89,7 @@ class Scalar(Guard):
         return f"input {self.name!r} is a scalar, and not a vector of one"
 
 
-@dataclass(frozen=True)
+@record
 class Equal(Guard):
     name: str
     axes: tuple[Axis, ...]
@@ -100,7 +101,7 @@ class Equal(Guard):
         return f"the sizes named {self.name!r} are equal"
 
 
-@dataclass(frozen=True)
+@record
 class Value(Guard):
     """An input is compiled in, as it decides axes or a rank."""
 
@@ -122,7 +123,7 @@ class Value(Guard):
         return f"input {self.name!r} is {self.shown}"
 
 
-@dataclass(frozen=True)
+@record
 class Condition(Guard):
     """A statement that decides a rank. The entry function tests it as soon as it can."""
 

@@ -6,13 +6,13 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from numbers import Real
 from typing import NoReturn
 
 import numpy as np
 
 from tilewright.errors import Error, InputError
+from tilewright.records import record
 from tilewright.runtime import abi, cpu, loader, native
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.dtypes import code_of
@@ -87,7 +87,7 @@ class Instance:
         raise _failure(self._guards, timeout, *result)
 
 
-@dataclass(frozen=True)
+@record
 class Unrunnable:
     """Stands in for the instance of another machine's code."""
 

@@ -1,7 +1,6 @@
 """A target is a frozen value. Passes ask what it can do, and never test its name."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 from tilewright.ir.dtypes import F32, HALF_FLOATS, I8, INTEGERS, U8, DType, working_type
 from tilewright.ir.number_formats import NumberFormat
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 from tilewright.runtime.cpu import TRIPLES
 
 
@@ -39,7 +39,7 @@ def swaps_rows_and_columns(permutation: tuple[int, ...]) -> bool:
     return permutation[-2:-1] == (len(permutation) - 1,)
 
 
-@dataclass(frozen=True)
+@record
 class ProductInstruction:
     """A way to add products of `left` and `right` to sums of type `result`."""
 
@@ -92,7 +92,7 @@ MOST_PANELS = 4
 """How many panels of B one task of a product may take."""
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     baseline: str
     architecture: str

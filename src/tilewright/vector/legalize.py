@@ -5,17 +5,18 @@ branches. What a piece is, and what each op does to one, is left to a `Unit`.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from tilewright.errors import UnsupportedError
+from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Block, Function, Instruction, Type, Value
 
 
-@dataclass(frozen=True)
+@record
 class TileAccess:
     """Where a tile lies in memory: the operands of a `ReadTile` or a `WriteTile`."""
 
@@ -26,7 +27,7 @@ class TileAccess:
     transposed: bool
 
 
-@dataclass(frozen=True)
+@record
 class TileLine:
     """A row or a column of a frozen read, of which each user loads the part that it needs."""
 
@@ -38,7 +39,7 @@ class TileLine:
         return load(self)
 
 
-@dataclass(frozen=True)
+@record
 class ComputedLine:
     """An elementwise op on such lines and on scalars, which waits for its user too."""
 

@@ -1,7 +1,6 @@
 """Convolutions, plain and transposed, of images that have their channels last."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from math import gcd
 
@@ -15,6 +14,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import I64, Array, DType, working_type
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, maximum, product
+from tilewright.records import record
 
 
 def as_filters(b: Builder, w: Node) -> Node:
@@ -42,7 +42,7 @@ def with_bias(b: Builder, y: Node, bias: Node | None, dtype: DType) -> Node:
     return b.cast(y, dtype)
 
 
-@dataclass(frozen=True)
+@record
 class _Phases:
     """Neighbouring positions within a stride of the output that read the same inputs.
 

@@ -5,7 +5,6 @@ tables when the sizes are static.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilewright.frontends.common.interpolation import (
     DEFAULT_SHARPNESS,
@@ -19,6 +18,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F64, FLOATS, I64, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 MAPPINGS = (
     "half_pixel",
@@ -32,7 +32,7 @@ MAPPINGS = (
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
-@dataclass(frozen=True)
+@record
 class Stretch:
     """An axis goes from `size` to `length` elements, at the scale `over / under`."""
 
@@ -50,7 +50,7 @@ def stretch_to(b: Builder, size: Size, length: Size) -> Stretch:
     return Stretch(size, length, b.sizes(length, F64), b.sizes(size, F64), factor)
 
 
-@dataclass(frozen=True)
+@record
 class Resampling:
     mode: str
     """`nearest`, `linear` or `cubic`."""

@@ -1,11 +1,11 @@
 """How the windows of convolution and pooling move, and the moves to and from channels last."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, ceil_div, maximum, minimum
+from tilewright.records import record
 
 
 def channels_last(b: Builder, x: Node) -> Node:
@@ -16,7 +16,7 @@ def channels_first(b: Builder, x: Node) -> Node:
     return b.move_axis(x, -1, 1)
 
 
-@dataclass(frozen=True)
+@record
 class Slide:
     """How a window moves along one axis of `size` elements."""
 
@@ -45,7 +45,7 @@ class Slide:
         return maximum(ceil_div(starts, self.stride), 0)
 
 
-@dataclass(frozen=True)
+@record
 class Geometry:
     """How a window moves along every spatial axis, whatever their sizes."""
 

@@ -18,6 +18,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.dtypes import INTEGERS, Array, DType
 from tilewright.ir.graph import expect
 from tilewright.ir.sizes import Size, Symbol, substitute
+from tilewright.records import record
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def integer_type(like: DType, signed: bool) -> DType:
     return np.dtype(f"{'int' if signed else 'uint'}{bit_width(like)}")
 
 
-@dataclass(frozen=True)
+@record
 class Type:
     text: str
     dtype: DType | None
@@ -63,7 +64,7 @@ class Type:
         return self.text
 
 
-@dataclass(frozen=True)
+@record
 class Literal:
     """A typed number or tensor. `data` is one element for a splat, or the name of a resource."""
 
@@ -76,7 +77,7 @@ def placeholder(position: int) -> Symbol:
     return Symbol(f"d{position}", stage=1, signed=True)
 
 
-@dataclass(frozen=True)
+@record
 class AffineMap:
     arity: int
     results: tuple[Size, ...]

@@ -4,7 +4,6 @@ A function may give its results in a wider float type. The reader rounds them to
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from tilewright.frontends.onednn.document import Op
 from tilewright.ir.builder import Builder, normal_axis
 from tilewright.ir.dtypes import F32, FLOATS, DType
 from tilewright.ir.graph import Node, expect
+from tilewright.records import record
 
 ATTRIBUTES = frozenset(
     """accumulation_mode alpha auto_broadcast auto_pad axes axis begin_norm_axis beta
@@ -25,7 +25,7 @@ ATTRIBUTES = frozenset(
 """Those of the forward kinds. Any other might change an op's meaning, and is refused."""
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     """A getter without a default reads an attribute that the op must have."""
 
@@ -123,7 +123,7 @@ def _real(name: str, value: object) -> float:
 Lowering: TypeAlias = Callable[[Builder, Call], "Node | Sequence[Node]"]
 
 
-@dataclass(frozen=True)
+@record
 class Kind:
     lower: Lowering
     fewest_inputs: int

@@ -8,7 +8,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from tilewright.frontends.common.errors import located
 from tilewright.ir.dtypes import BF16, BOOL, F16, F32, I8, I32, I64, U8, DType
 from tilewright.ir.graph import expect
 from tilewright.ir.sizes import MAX_SIZE
+from tilewright.records import record
 from tilewright.runtime.abi import MAX_RANK
 from tilewright.runtime.files import read_file
 
@@ -50,7 +50,7 @@ _JSON_TYPES = {dict: "an object", list: "a list", str: "a string", int: "an inte
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)')
 
 
-@dataclass(frozen=True)
+@record
 class Tensor:
     """One description of a tensor. The file repeats it at every use."""
 
@@ -59,7 +59,7 @@ class Tensor:
     shape: tuple[int | None, ...] | None
 
 
-@dataclass(frozen=True)
+@record
 class Op:
     id: int
     name: str
@@ -72,7 +72,7 @@ class Op:
         return f"op {self.id} '{self.name}' ({self.kind})"
 
 
-@dataclass(frozen=True)
+@record
 class Document:
     ops: tuple[Op, ...]
     input_ports: list[object]

@@ -1,7 +1,6 @@
 """Takes strings and sequences through branches and loops, whose regions yield only tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NoReturn, TypeAlias
 
 from tilewright.frontends.onnx import sequences
@@ -13,6 +12,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
 from tilewright.ir.regions import RankError, Region
 from tilewright.ir.sizes import Size, Symbol, stage
+from tilewright.records import record
 
 Form: TypeAlias = type[Node] | type[Text] | CommonShape
 """How all the values that can stand at one place are made of tensors. A shape is a sequence's."""
@@ -59,7 +59,7 @@ class _WasRead(Exception):
         self.token = token
 
 
-@dataclass(frozen=True)
+@record
 class Appended(TensorSequence):
     """What a loop carries, and then `items`. A body that only appends takes linear time.
 

@@ -1,7 +1,7 @@
 """A model's inputs and outputs: from their declared types to the tensors of the graph."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -19,12 +19,13 @@ from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.program import spec_of
 from tilewright.ir.sizes import Symbol
 from tilewright.options import Shapes
+from tilewright.records import record
 from tilewright.runtime import edges
 from tilewright.runtime.abi import MAX_RANK
 from tilewright.runtime.executable import ANY_RANK, Port, TensorSpec
 
 
-@dataclass(frozen=True)
+@record
 class Declaration:
     """`dtype` and `shape` are those of the innermost tensors."""
 

@@ -7,7 +7,6 @@ slice, and joining what a loop has appended is a view of its stack. `Ragged` can
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum
 from functools import reduce
 from typing import TypeAlias
@@ -23,6 +22,7 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.regions import RankError
 from tilewright.ir.sizes import Shape, Size, ceil_div, maximum, minimum, product
+from tilewright.records import record
 from tilewright.runtime import edges
 from tilewright.runtime.abi import MAX_RANK
 
@@ -50,7 +50,7 @@ def common_shape(shapes: Iterable[CommonShape]) -> CommonShape:
     return reduce(of_both, known) if known else NoShape.NO_ELEMENTS
 
 
-@dataclass(frozen=True)
+@record
 class TensorSequence(Compound):
     """Whoever passes a position or a range has checked that it lies within the sequence."""
 
@@ -97,7 +97,7 @@ class TensorSequence(Compound):
         return Packed(edges.Ragged(), (ragged.elements, ragged.shapes), self.dtype, None)
 
 
-@dataclass(frozen=True)
+@record
 class Listed(TensorSequence):
     """Its length is known, and each element is a value of its own."""
 
@@ -148,7 +148,7 @@ class Listed(TensorSequence):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Stacked(TensorSequence):
     """Its elements lie along the first axis of one tensor."""
 
@@ -190,7 +190,7 @@ class Stacked(TensorSequence):
         return Ragged.of(b, b.reshape(self.stack, [self.stack.type.count]), shapes, self.common)
 
 
-@dataclass(frozen=True)
+@record
 class Chunks(TensorSequence):
     """A tensor cut along `axis` into pieces of `size`, of which the last may be shorter."""
 
@@ -224,7 +224,7 @@ class Chunks(TensorSequence):
         return Ragged.split(b, self.whole, self.axis, b.minimum(left, self.size))
 
 
-@dataclass(frozen=True)
+@record
 class Ragged(TensorSequence):
     """Any sequence, in the form that `edges.Ragged` has."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Shape
+from tilewright.records import record
 from tilewright.runtime import edges
 
 
@@ -22,7 +23,7 @@ class Packed(NamedTuple):
     shape: Shape | None
 
 
-@dataclass(frozen=True)
+@record
 class Compound:
     @property
     def kind(self) -> str:
@@ -60,7 +61,7 @@ def packed(b: Builder, value: Value) -> Packed:
     return value.packed(b)
 
 
-@dataclass(frozen=True)
+@record
 class Text(Compound):
     """A tensor of strings, as their codes in the model's vocabulary."""
 
@@ -71,7 +72,7 @@ class Text(Compound):
         return Packed(edges.Strings(), (self.codes,), edges.TEXT, self.codes.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Nothing(Compound):
     """An optional without an element. One with an element is just that element."""
 
@@ -83,7 +84,7 @@ class Nothing(Compound):
         return Packed(edges.Absent(self.edge), (), self.dtype, None)
 
 
-@dataclass(frozen=True)
+@record
 class Dictionary(Compound):
     """Two vectors of one length."""
 
@@ -97,7 +98,7 @@ class Dictionary(Compound):
         return Packed(edge, keys.tensors + values.tensors, values.dtype, None)
 
 
-@dataclass(frozen=True)
+@record
 class Records(Compound):
     """A sequence of maps with the same keys, as a matrix with a column for each."""
 

@@ -5,7 +5,6 @@ or if it has gaps, as the vector that `spanned` gives.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,9 +22,10 @@ from tilewright.frontends.torch.tensors import (
     whole_storage,
 )
 from tilewright.ir.dtypes import BOOL, F64, I64, Array, DType
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Input:
     position: int
     """Of the argument that it comes from."""

@@ -6,7 +6,6 @@ cast to the dtype that PyTorch traced, so it may leave a result in its working t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -30,10 +29,11 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Expr, Shape
+from tilewright.records import record
 from tilewright.runtime.cpu import host_architecture
 
 
-@dataclass(frozen=True)
+@record
 class Call:
     """A node of the traced graph, which knows the type of its (first) result."""
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import UnsupportedError
@@ -12,6 +12,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 
 def is_view(node: Any) -> bool:
@@ -43,7 +44,7 @@ def stated_offset(node: Any) -> Any:
     return (dict(zip(names, node.args, strict=False)) | node.kwargs).get("storage_offset")
 
 
-@dataclass(frozen=True)
+@record
 class Location:
     """A storage as a vector, and the position in it of a tensor's first element."""
 

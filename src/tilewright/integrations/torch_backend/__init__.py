@@ -6,7 +6,6 @@ constants of the weights.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,9 +20,10 @@ from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.freezing import Frozen, weights_of
 from tilewright.integrations.torch_backend.guards import guard_layout
 from tilewright.options import FULL_PRECISION, checked_precision
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class _Options:
     precision: int
     freeze: bool

@@ -1,12 +1,13 @@
 """What Dynamo knows of the arguments of the functional graph."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 
+from tilewright.records import record
 
-@dataclass(frozen=True)
+
+@record
 class Origin:
     """One of the inputs of Dynamo's graph."""
 

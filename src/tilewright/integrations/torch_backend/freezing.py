@@ -7,7 +7,6 @@ then checks against `samples` of their elements.
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,9 +15,10 @@ from tilewright.frontends.torch.tensors import Tensor
 from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.samples import samples_of
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Weight:
     position: int
     is_buffer: bool

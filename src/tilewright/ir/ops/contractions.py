@@ -1,16 +1,15 @@
 """Ops that work along whole axes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir.dtypes import BOOL, FLOATS, I64, NUMBERS, Array, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Reduce(Op):
     """Combines the elements along `axes`, which ascend, and drops those axes."""
 
@@ -31,7 +30,7 @@ class Reduce(Op):
         return np.asarray(self.combiner.ufunc.reduce(x, self.axes, x.dtype, initial=start))
 
 
-@dataclass(frozen=True)
+@record
 class MatMul(Op):
     """`[*batch, m, k] @ [*batch, k, n]`, accumulated in the working type of `dtype`.
 
@@ -57,7 +56,7 @@ class MatMul(Op):
         return np.asarray(a @ b)
 
 
-@dataclass(frozen=True)
+@record
 class Scan(Op):
     """Each element combined with all before it along `axis`."""
 
@@ -76,7 +75,7 @@ class Scan(Op):
         return np.asarray(self.combiner.ufunc.accumulate(x, self.axis, x.dtype))
 
 
-@dataclass(frozen=True)
+@record
 class ArgSort(Op):
     """The i64 indices that sort `axis`. Ties keep their order, and NaN counts as the highest."""
 
@@ -101,7 +100,7 @@ class ArgSort(Op):
         return np.moveaxis(order[: self.count], 0, self.axis)
 
 
-@dataclass(frozen=True)
+@record
 class TruePositions(Op):
     """Where a boolean vector is true, in order. The caller vouches that `count` elements are."""
 

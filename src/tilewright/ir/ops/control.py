@@ -1,20 +1,20 @@
 """Branches and loops. What a region needs from outside, other than sizes, is an operand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.graph import Graph, TensorType, expect
 from tilewright.ir.ops.structure import NOTHING, MultiResult
 from tilewright.ir.sizes import Shape, Size, Symbol
+from tilewright.records import record
 
 CONDITION = TensorType(BOOL, ())
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@record
 class Control(MultiResult):
     """An op whose regions yield tensors of `types`.
 
@@ -47,7 +47,7 @@ class Control(MultiResult):
         expect(valid, f"{list(given)} stand where {list(wanted)} are needed")
 
 
-@dataclass(frozen=True)
+@record
 class If(Control):
     """`if(condition, *inputs of then, *inputs of otherwise)` runs one of the two regions."""
 
@@ -71,7 +71,7 @@ class If(Control):
         return NOTHING
 
 
-@dataclass(frozen=True)
+@record
 class Loop(Control):
     """`loop(*initial, *captured)` runs `body(*carried, *captured)` at most `trips` times.
 
@@ -133,7 +133,7 @@ class Loop(Control):
         return NOTHING
 
 
-@dataclass(frozen=True)
+@record
 class DraftLoop(Control):
     """Stands in for a loop while its varying sizes are being found. No finished graph has one."""
 

@@ -8,9 +8,10 @@ import numpy as np
 from tilewright.ir.dtypes import I64, Array, Scalar, working_type
 from tilewright.ir.graph import Op, TensorType
 from tilewright.ir.sizes import Size, ints
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Input(Op):
     """The graph's input at `position`."""
 
@@ -51,7 +52,7 @@ class Constant(Op):
         return self.value
 
 
-@dataclass(frozen=True)
+@record
 class Sizes(Op):
     """A small i64 tensor of symbolic sizes: what a model's shape arithmetic folds into."""
 
@@ -65,7 +66,7 @@ class Sizes(Op):
         return np.array(self.values, I64).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Iota(Op):
     """0, 1, … `size - 1`, as i64."""
 

@@ -1,7 +1,6 @@
 """Ops that move elements without computing on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,9 +9,10 @@ from tilewright.ir.dtypes import I64, Array
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
 from tilewright.ir.sizes import Size, ints
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Concat(Op):
     """Joins the operands along `axis`."""
 
@@ -30,7 +30,7 @@ class Concat(Op):
         return np.concatenate(operands, self.axis)
 
 
-@dataclass(frozen=True)
+@record
 class Pad(Op):
     """`pad(x, fill)` surrounds `x` with a scalar. No amount is negative."""
 
@@ -63,7 +63,7 @@ def _check_range(data: Array, indices: Sequence[Array]) -> None:
             raise InputError("an index is out of range")
 
 
-@dataclass(frozen=True)
+@record
 class Gather(Op):
     """`gather(data, *indices)` is NumPy's `data[indices]`, with an i64 tensor for every axis.
 
@@ -82,7 +82,7 @@ class Gather(Op):
         return np.asarray(data[tuple(indices)], data.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Scatter(Op):
     """`scatter(data, updates, *indices)` is a copy of `data` after `data[indices] = updates`.
 

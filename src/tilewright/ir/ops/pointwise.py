@@ -1,20 +1,19 @@
 """Ops that compute each element from the elements at the same position."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir.dtypes import BOOL, F64, FLOATS, INTEGERS, Array, DType, extremes, working_type
 from tilewright.ir.functions import SELECT, Function
 from tilewright.ir.graph import Op, TensorType, expect
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Pointwise(Op):
     """Operands and result have one shape, and the op holds for any shape."""
 
 
-@dataclass(frozen=True)
+@record
 class Elementwise(Pointwise):
     """Applies a scalar function."""
 
@@ -38,7 +37,7 @@ class Elementwise(Pointwise):
         return np.asarray(self.function.numpy(*operands))
 
 
-@dataclass(frozen=True)
+@record
 class Cast(Pointwise):
     """Converts each element.
 
@@ -62,7 +61,7 @@ class Cast(Pointwise):
         return (x if x.dtype == F64 else x.astype(wide)).astype(self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Bitcast(Pointwise):
     """Reads the bits of each element as another type of the same width."""
 

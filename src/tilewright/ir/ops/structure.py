@@ -1,17 +1,16 @@
 """Ops that structure a run: sizes read from data, seeds, state, kernels and several results."""
 
-from dataclasses import dataclass
-
 from tilewright.ir.dtypes import BOOL, I64, U64
 from tilewright.ir.graph import Graph, Op, TensorType, expect
 from tilewright.ir.kernels import Description
 from tilewright.ir.sizes import Size, Symbol
+from tilewright.records import record
 
 NOTHING = TensorType(BOOL, (0,))
 """The type of a node that is not itself a tensor."""
 
 
-@dataclass(frozen=True)
+@record
 class BindSize(Op):
     """Gives `symbol` the value of an i64 scalar."""
 
@@ -27,7 +26,7 @@ class BindSize(Op):
         return NOTHING
 
 
-@dataclass(frozen=True)
+@record
 class MultiResult(Op):
     """An op with several results, each of which is read by a `Result`."""
 
@@ -38,7 +37,7 @@ class MultiResult(Op):
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Result(Op):
     """One result of a `MultiResult` op."""
 
@@ -50,7 +49,7 @@ class Result(Op):
         return self.type
 
 
-@dataclass(frozen=True)
+@record
 class Seed(MultiResult):
     """64 new random bits each time that it runs. `stream` keeps two of them from being merged."""
 
@@ -64,7 +63,7 @@ class Seed(MultiResult):
         return NOTHING
 
 
-@dataclass(frozen=True)
+@record
 class Append(MultiResult):
     """`append(buffer, new[, starts])` writes `new` into an input, and gives that input back.
 
@@ -99,7 +98,7 @@ class Append(MultiResult):
         return NOTHING
 
 
-@dataclass(frozen=True)
+@record
 class Kernel(MultiResult):
     """Ops that run as one launch. Only the body's inputs and outputs are in memory."""
 

@@ -1,6 +1,5 @@
 """Ops that only change how elements are addressed. Kernels fold them into their indexing."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -9,16 +8,17 @@ from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Op, TensorType, expect
 from tilewright.ir.indexing import Index, regroup
 from tilewright.ir.sizes import Shape, Size, ints, is_static, minimum, product
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class View(Op):
     def source_index(self, index: Index, source: Shape) -> Index:
         """Which element of the operand, whose shape is `source`, appears at `index`."""
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Transpose(View):
     """Axis `i` of the result is axis `permutation[i]` of the operand."""
 
@@ -41,7 +41,7 @@ class Transpose(View):
         return tuple(index[axis] for axis in self.inverse)
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(View):
     """The same elements in row-major order. A check guards volumes that are not provably equal."""
 
@@ -68,7 +68,7 @@ def _broadcasts(source: Shape, shape: Shape, axes: tuple[int, ...]) -> bool:
     return all(old in (1, new) or not is_static([old, new]) for old, new in pairs)
 
 
-@dataclass(frozen=True)
+@record
 class Broadcast(View):
     """Repeats the operand to fill `shape`. Its axis `i` becomes axis `axes[i]`, which ascend.
 
@@ -97,7 +97,7 @@ class Broadcast(View):
         )
 
 
-@dataclass(frozen=True)
+@record
 class Slice(View):
     """Along each axis, `shape[i]` elements from `starts[i]` on, `steps[i]` apart.
 
@@ -126,7 +126,7 @@ class Slice(View):
         return tuple(start + step * position for start, step, position in parts)
 
 
-@dataclass(frozen=True)
+@record
 class Windows(View):
     """Sliding windows over consecutive axes from `axis` on, which pooling and convolution reduce.
 

@@ -21,6 +21,7 @@ from tilewright.ir.folding import scalar_of, sizes_of
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Expr, Size
 from tilewright.passes.raising.frames import CoordinateFrame, Element
+from tilewright.records import record
 from tilewright.rewrite.patterns import applies
 
 DEPTH = 12
@@ -32,7 +33,7 @@ COEFFICIENTS = (1e-60, 1e60)
 """A constant outside these magnitudes is a factor, so that coefficients never overflow."""
 
 
-@dataclass(frozen=True)
+@record
 class Bracket:
     """A sum that is a factor, and that no node computes."""
 

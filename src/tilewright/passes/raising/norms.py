@@ -4,7 +4,6 @@ For an RMS norm `c` is the input. For a layer norm it is the input less its mean
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import reduce
 
 from tilewright.ir import functions as fn
@@ -18,10 +17,11 @@ from tilewright.ir.graph import Node
 from tilewright.passes.raising.algebra import ONE, Algebra, Factor, Monomial, Sum
 from tilewright.passes.raising.frames import CoordinateFrame, Element, Reduction
 from tilewright.passes.raising.search import NearMissError, raises, sum_of, widest
+from tilewright.records import record
 from tilewright.rewrite.patterns import applies, apply
 
 
-@dataclass(frozen=True)
+@record
 class _Moments:
     """Recognises the statistics of `x` over the axes of `group`."""
 

@@ -7,7 +7,7 @@ replacement, returns None if the root is nothing like its op, or raises `NearMis
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import islice
 from typing import Self, TypeAlias, TypeVar
 
@@ -20,6 +20,7 @@ from tilewright.ir.graph import Graph, Node, Op, merge_sources
 from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.passes.context import Remark
 from tilewright.passes.raising.frames import LAYOUTS, REACH
+from tilewright.records import record
 from tilewright.rewrite.driver import Proposal, Rule, absorbed_sources
 from tilewright.rewrite.patterns import ANY, Pattern, behind, op
 
@@ -37,7 +38,7 @@ class NearMissError(Exception):
     """The root is nearly the op. The message names the op and the condition that failed."""
 
 
-@dataclass(frozen=True)
+@record
 class RaisingRule(Rule):
     """The driver offers it an anchor, and it proposes a replacement for a root after that."""
 

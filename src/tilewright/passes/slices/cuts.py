@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.ir import ops
@@ -11,6 +10,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite
 from tilewright.ir.graph import Node, TensorType
 from tilewright.ir.sizes import Shape, Size, bounds, estimate, ints, is_static, known_le
+from tilewright.records import record
 
 MOST_KEPT = 7 / 8
 """A slice that keeps more than this share saves less than the fusion that moving it may break."""
@@ -63,7 +63,7 @@ class Cut(NamedTuple):
         return self._replace(size=first.length, start=self.start - first.start)
 
 
-@dataclass(frozen=True)
+@record
 class Selection(Composite):
     """Cuts of different axes, not all of them plain. It lives only within the pass."""
 

@@ -5,7 +5,7 @@ computation on permuted tensors, or with None if there is no such thing.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -13,12 +13,13 @@ from tilewright.ir import composites, ops
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import matching_runs
 from tilewright.passes.transposes.orders import Order, identity, long_order, permute, places
+from tilewright.records import record
 
 RESULT = -1
 """The port of the result. Those of the operands count from 0."""
 
 
-@dataclass(frozen=True)
+@record
 class Form:
     """A way to compute a node: `op`, on its operands in these orders, gives it in `result`."""
 

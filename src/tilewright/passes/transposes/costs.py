@@ -7,13 +7,13 @@ whole layers.
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Shape, Size, estimate, known_le, product
 from tilewright.passes.transposes.cut import SINK, SOURCE, Network
 from tilewright.passes.transposes.layouts import Choice, PossibleTranspose, Region
+from tilewright.records import record
 
 _TIER = 1 << 20
 """The factor between prices, where any number of the lesser must not outweigh the greater."""
@@ -22,7 +22,7 @@ _EXPOSURE = 8
 """How many times more an exposed transpose costs than a new one that is absorbed."""
 
 
-@dataclass(frozen=True)
+@record
 class Tally:
     """The transposes that a set of moves leaves."""
 
@@ -31,7 +31,7 @@ class Tally:
     price: int
 
 
-@dataclass(frozen=True)
+@record
 class Move:
     nodes: list[Node]
     before: Tally

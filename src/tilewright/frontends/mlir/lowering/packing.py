@@ -1,14 +1,13 @@
 """`pack` and `unpack`, which cut axes into tiles. They become views, so they fuse or cancel."""
 
-from dataclasses import dataclass
-
 from tilewright.frontends.mlir.lowering.scope import Call, Value, lowers
 from tilewright.frontends.mlir.syntax import DYNAMIC
 from tilewright.ir.graph import expect
 from tilewright.ir.sizes import Size, product
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Tiling:
     """How a plain tensor of `rank` axes lies in a packed one."""
 

@@ -9,7 +9,6 @@ The ops that do not depend on an accumulator have been run already. Those that d
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 
 from tilewright.errors import UnsupportedError
@@ -25,9 +24,10 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.indexing import Index, flatten
 from tilewright.ir.sizes import product
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Fold:
     """How an op merges a term into an accumulator."""
 
@@ -65,7 +65,7 @@ _SUBTRACTIONS = ("arith.subf", "arith.subi")
 _UNKNOWN = "its body carries a value between iterations that is no sum, product or extremum"
 
 
-@dataclass(frozen=True)
+@record
 class Term:
     """What one iteration merges in: one factor, or the product of two."""
 
@@ -74,7 +74,7 @@ class Term:
     negated: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Choice:
     """`select(term beats rival, taken, otherwise)`, where `rival` is an accumulator."""
 
@@ -86,7 +86,7 @@ class Choice:
     strict: bool
 
 
-@dataclass(frozen=True)
+@record
 class Output:
     accumulator: str
     yielded: str

@@ -6,7 +6,6 @@ MLIR's integers have no sign: the op says how to read them. They are held as sig
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.errors import UnsupportedError
@@ -29,6 +28,7 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Function
 from tilewright.ir.graph import Node, expect
+from tilewright.records import record
 
 BITS = INTEGERS | {BOOL}
 
@@ -36,7 +36,7 @@ Formula: TypeAlias = Callable[..., Node]
 """Takes a builder, and then the operands."""
 
 
-@dataclass(frozen=True)
+@record
 class ScalarOp:
     arity: int
     domain: Family

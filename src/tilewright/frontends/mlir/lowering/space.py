@@ -5,7 +5,6 @@ for each loop that it depends on, so a body lowers to elementwise ops, and its r
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypeAlias
 
@@ -29,11 +28,12 @@ from tilewright.ir.sizes import (
     product,
     terms,
 )
+from tilewright.records import record
 
 Loops: TypeAlias = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Indexed:
     """Axis `i` of `node` runs along loop `loops[i]`."""
 
@@ -44,7 +44,7 @@ class Indexed:
 Scalar: TypeAlias = "Indexed | Symbolic"
 
 
-@dataclass(frozen=True)
+@record
 class Linear:
     """A position that is `base`, plus each loop's coordinate times its stride."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.frontends.mlir.lowering.scalars import predicate_of
@@ -26,12 +25,13 @@ from tilewright.ir.sizes import (
     minimum,
     symbols_in,
 )
+from tilewright.records import record
 
 LONGEST = 400
 """The most characters in an expression. Products of sums would otherwise grow without end."""
 
 
-@dataclass(frozen=True)
+@record
 class Condition:
     """`left == right`, `left != right` or `left <= right`."""
 

@@ -3,7 +3,6 @@
 import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import count
 
@@ -28,12 +27,13 @@ from tilewright.ir.sizes import (
     known_le,
     terms,
 )
+from tilewright.records import record
 
 SPELLED_OUT = 64
 """A constant with more elements than this is printed in hexadecimal."""
 
 
-@dataclass(frozen=True)
+@record
 class Value:
     name: str
     type: str

@@ -5,7 +5,6 @@ A tensor *in heads* is `[batch, heads, length, size]`.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import accumulate
 
 from tilewright.ir import composites
@@ -16,6 +15,7 @@ from tilewright.ir.dtypes import I32, I64, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 
 def cut(b: Builder, x: Node | None, sizes: list[Size]) -> list[Node | None]:
@@ -62,7 +62,7 @@ def rotate(b: Builder, x: Node, cos: Node, sin: Node, interleaved: bool) -> Node
     return turned if rest == 0 else b.concat([turned, b.slice(x, -1, 2 * pairs, rest)], -1)
 
 
-@dataclass(frozen=True)
+@record
 class _Step:
     change: Callable[..., Node]
     """Takes a builder, the scores and the extras, as scalars or as whole tensors."""

@@ -1,7 +1,5 @@
 """Tree ensembles. The old operators and the new one differ only in how they list their nodes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.errors import UnsupportedError
@@ -29,6 +27,7 @@ from tilewright.ir.dtypes import F32, F64, I64, Array, DType
 from tilewright.ir.forest import EQUALITY, NAN_HOLDS, Trees, blank, emit_forest
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
+from tilewright.records import record
 
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER, LEAF = range(8)
 _MODES = {
@@ -47,7 +46,7 @@ MOST_PADDING = 1 << 26
 """A leaf is stored as a run of targets. So many elements of all runs may be gaps."""
 
 
-@dataclass(frozen=True)
+@record
 class _Ensemble:
     """Each weight belongs to a leaf and a target. A leaf may have any number of them."""
 

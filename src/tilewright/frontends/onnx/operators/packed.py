@@ -1,7 +1,6 @@
 """Weights in blocks of bytes that hold their own scales: GGUF's formats, and a few others."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple, TypeAlias
 
@@ -21,6 +20,7 @@ from tilewright.ir.builder import Builder, Operand
 from tilewright.ir.dtypes import F16, F32, I8, I32, U8, U16, U32
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, ceil_div, product
+from tilewright.records import record
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 _IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
@@ -35,7 +35,7 @@ def looked_up(b: Builder, table: Sequence[float], codes: Node) -> Node:
     return b.take(b.constant(table, F32), codes, 0)
 
 
-@dataclass(frozen=True)
+@record
 class Blocks:
     """Reads little-endian fields from `[blocks, bytes]`. Each result is `[blocks, count]`."""
 

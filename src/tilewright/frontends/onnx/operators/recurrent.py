@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN: one matmul projects the inputs of all steps, and a loop does the rest."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.regions import Region, Trip, loop
 from tilewright.ir.sizes import Size, Symbol
+from tilewright.records import record
 
 Activation: TypeAlias = Callable[[Builder, Node], Node]
 
@@ -56,7 +57,7 @@ def _activate(node: OnnxNode, b: Builder, x: Node) -> Node:
     return result
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """What a cell works with, within the loop of one direction."""
 
@@ -104,7 +105,7 @@ def _project_bytes(b: Builder, x: Node, weights: Node, scale: Node, zero: Node) 
     return multiply(b, values, own_zero, b.transpose(weights, [1, 0]), zero, own_scale, scale)
 
 
-@dataclass(frozen=True)
+@record
 class Cell:
     advance: Callable[[Step, Sequence[Node]], list[Node]]
     """From one step's states to the next. The first is the hidden state."""
