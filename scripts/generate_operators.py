@@ -1,8 +1,11 @@
-"""Refreshes the tables of docs/operators.md: `python scripts/generate_operators.py`.
+"""Refreshes the tables of docs/operators.md, and the list of which file holds each operator.
 
-They come from the operator registry, ONNX's schemas and ONNX Runtime's table of CPU kernels.
+`python scripts/generate_operators.py` takes them from the files of operators, ONNX's
+schemas and ONNX Runtime's table of CPU kernels.
 """
 
+import importlib
+import pkgutil
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -10,8 +13,12 @@ from pathlib import Path
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
+from tilewright.frontends.onnx import operators
 from tilewright.frontends.onnx.coverage import expandable_schema
-from tilewright.frontends.onnx.registry import OPERATORS
+from tilewright.frontends.onnx.registry import FAMILIES, IMPORTED
+
+for module in pkgutil.iter_modules(operators.__path__):
+    importlib.import_module(f"{operators.__name__}.{module.name}")
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
@@ -40,7 +47,7 @@ def reason_for(name: str) -> str:
 
 def is_expanded(operator: tuple[str, str]) -> bool:
     newest = onnx.defs.onnx_opset_version()
-    return operator not in OPERATORS and expandable_schema(*operator, newest) is not None
+    return operator not in IMPORTED and expandable_schema(*operator, newest) is not None
 
 
 def standard_operators() -> set[tuple[str, str]]:
@@ -50,7 +57,7 @@ def standard_operators() -> set[tuple[str, str]]:
 
 def supported() -> str:
     families = defaultdict(list)
-    for (domain, name), function in OPERATORS.items():
+    for (domain, name), function in IMPORTED.items():
         family = function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
         families[f"`{domain}`" if domain else family].append(name)
     rows = sorted(families.items())
@@ -63,7 +70,7 @@ def supported() -> str:
 def refused() -> str:
     kernels = [x for x in get_all_opkernel_def() if x.provider == "CPUExecutionProvider"]
     theirs = {(x.domain, x.op_name) for x in kernels}
-    gap = {x for x in theirs | standard_operators() if x not in OPERATORS and not is_expanded(x)}
+    gap = {x for x in theirs | standard_operators() if x not in IMPORTED and not is_expanded(x)}
     groups = defaultdict(list)
     for domain, name in sorted(gap):
         full = f"{domain}.{name}" if domain else name
@@ -72,6 +79,13 @@ def refused() -> str:
     lines = [f"| {', '.join(names)} | {reason} |" for reason, names in groups.items()]
     summary = f"Tilewright reads {count} for which ONNX Runtime has a CPU kernel."
     return "\n".join([summary, "", "| Operators | Why |", "|---|---|", *lines])
+
+
+def render_families() -> str:
+    families = defaultdict(list)
+    for (domain, name), function in sorted(IMPORTED.items()):
+        families[function.__module__.rpartition(".")[2]].append(f"{domain}:{name}".lstrip(":"))
+    return "".join(f"{family} {' '.join(names)}\n" for family, names in sorted(families.items()))
 
 
 def render() -> str:
@@ -86,3 +100,4 @@ def render() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(render())
+    FAMILIES.write_text(render_families())

@@ -21,3 +21,16 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "tilewright.pipeline" in loaded.split()
     assert not {"ml_dtypes", "onnx", "rich", "typer", "xdsl"} & set(loaded.split())
+
+
+def test_only_the_operators_that_a_model_uses_are_imported():
+    script = """
+import sys, onnx.parser, tilewright
+header = '<ir_version: 8, opset_import: ["" : 18]>'
+text = "g (float[n, 4] x, float[4, 4] w) => (float[n, 4] y) { p = MatMul(x, w)  y = Relu(p) }"
+tilewright.compile(onnx.parser.parse_model(header + text), cache=False)
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    families = {x.rpartition(".")[2] for x in loaded if ".onnx.operators." in x}
+    assert families == {"activations", "products"}

@@ -10,6 +10,7 @@ from benchmarks.fetch_models import fetch
 from tests.frontends.onnx.support import assert_matches_peer, data, floats, parse, run, single
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.frontends.onnx import read
+from tilewright.frontends.onnx.registry import FAMILIES
 from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.guards import Call
@@ -182,6 +183,14 @@ def test_bad_models_name_their_cause(text, opset, message):
 def test_the_table_of_operators_is_current():
     script = runpy.run_path(str(ROOT / "scripts" / "generate_operators.py"))
     assert script["PAGE"].read_text() == script["render"](), "run scripts/generate_operators.py"
+    assert script["FAMILIES"].read_text() == script["render_families"](), "run that script"
+
+
+def test_each_operator_is_listed_under_the_file_that_registers_it():
+    for line in FAMILIES.read_text().splitlines():
+        family, *operators = line.split()
+        source = FAMILIES.with_name(f"{family}.py").read_text()
+        assert not [x for x in operators if f'"{x.rpartition(":")[2]}"' not in source]
 
 
 @pytest.mark.slow

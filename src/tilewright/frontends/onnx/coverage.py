@@ -8,11 +8,15 @@ from onnx import FunctionProto, NodeProto
 from onnx.defs import OpSchema
 
 from tilewright.errors import UnsupportedError
-from tilewright.frontends.onnx.operators.legacy import upgraded
 from tilewright.frontends.onnx.registry import OPERATORS, Operator
 
 Opsets: TypeAlias = Mapping[str, int]
 """The version of each domain."""
+
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+FIRST_MODERN_OPSET = 7
+"""Before it, some operators had other forms."""
 
 
 def domain_of(item: NodeProto | FunctionProto | onnx.OperatorSetIdProto) -> str:
@@ -48,11 +52,17 @@ class Definitions:
     def find(self, node: NodeProto, opsets: Opsets) -> Operator | FunctionProto | OpSchema | None:
         domain, name = domain_of(node), _text(node.op_type)
         version = opsets.get(domain, 1)
-        if not domain and version > (newest := onnx.defs.onnx_opset_version()):
-            raise UnsupportedError(f"it uses opset {version}, and the newest known is {newest}")
+        if not domain and version > NEWEST_OPSET:
+            raise UnsupportedError(
+                f"it uses opset {version}, and the newest known is {NEWEST_OPSET}"
+            )
         local = self._local.get((domain, name, node.overload))
         if not local and (written := OPERATORS.get((domain, name))):
-            return written if domain else upgraded(name, version, written)
+            if domain or version >= FIRST_MODERN_OPSET:
+                return written
+            from tilewright.frontends.onnx.operators.legacy import upgraded
+
+            return upgraded(name, version, written)
         return local or expandable_schema(domain, name, version)
 
     def require_all(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:

@@ -1,6 +1,12 @@
-"""The table of operators that are written here, as opposed to expanded from a function body."""
+"""The table of operators that are written here, as opposed to expanded from a function body.
 
-from collections.abc import Callable, Sequence
+A file of operators is imported when a model first uses one of them. `operators/families.txt`, which
+`scripts/generate_operators.py` writes, says which file that is.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from tilewright.frontends.onnx.node import OnnxNode
@@ -17,7 +23,33 @@ Values: TypeAlias = Value | Sequence[Value | None]
 Operator: TypeAlias = Callable[[Builder, OnnxNode], Values]
 OperatorT = TypeVar("OperatorT", bound=Operator)
 
-OPERATORS: dict[tuple[str, str], Operator] = {}
+FAMILIES = Path(__file__).parent / "operators" / "families.txt"
+"""Each line holds a file's name, and then operators as `domain:name`."""
+
+IMPORTED: dict[tuple[str, str], Operator] = {}
+
+
+class _Operators(Mapping[tuple[str, str], Operator]):
+    def __init__(self) -> None:
+        self._families = {
+            (domain, name): family
+            for family, *operators in map(str.split, FAMILIES.read_text().splitlines())
+            for domain, _, name in (x.rpartition(":") for x in operators)
+        }
+
+    def __getitem__(self, key: tuple[str, str]) -> Operator:
+        if key not in IMPORTED:
+            import_module(f"{__package__}.operators.{self._families[key]}")
+        return IMPORTED[key]
+
+    def __iter__(self) -> Iterator[tuple[str, str]]:
+        return iter(self._families)
+
+    def __len__(self) -> int:
+        return len(self._families)
+
+
+OPERATORS = _Operators()
 """By domain and name. ONNX's own domain is the empty string."""
 
 
@@ -26,8 +58,8 @@ def operator(*names: str, domain: str = "") -> Callable[[OperatorT], OperatorT]:
 
     def register(function: OperatorT) -> OperatorT:
         for name in names:
-            assert (domain, name) not in OPERATORS, f"{name} is defined twice"
-            OPERATORS[domain, name] = function
+            assert (domain, name) not in IMPORTED, f"{name} is defined twice"
+            IMPORTED[domain, name] = function
         return function
 
     return register

@@ -1,6 +1,7 @@
 """ONNX's activation operators."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import TypeAlias
 
 from tilewright.frontends.common.activations import (
@@ -28,6 +29,7 @@ def activation(name: str) -> Callable[[Formula], Formula]:
 
     def register(formula: Formula) -> Formula:
         @operator(name)
+        @wraps(formula)
         def apply(b: Builder, node: OnnxNode) -> Node:
             x = node[0]
             wide = b.cast(x, working_type(x.dtype) if x.dtype in FLOATS else F64)
