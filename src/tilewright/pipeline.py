@@ -35,6 +35,7 @@ from tilewright.passes.raising import raise_ops
 from tilewright.passes.simplify import simplify
 from tilewright.passes.slices import lift_slices
 from tilewright.passes.split import split_reductions
+from tilewright.passes.state import hold_state
 from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import move_transposes
 from tilewright.passes.unify import unify_sizes
@@ -44,21 +45,33 @@ from tilewright.targets import Target
 from tilewright.vector.ir import Function, Module
 from tilewright.vector.lowering import lower_function
 
-Pass: TypeAlias = Callable[[Graph, Context], None]
+Pass: TypeAlias = Callable[[Program, Context], None]
+
+
+def on_each_graph(rewrite: Callable[[Graph, Context], None]) -> Pass:
+    """A pass over the bodies of a program's branches and loops, and then its main graph."""
+
+    def run(program: Program, context: Context) -> None:
+        for graph in _innermost_first(program.graph):
+            rewrite(graph, context)
+
+    return run
+
 
 PASSES: dict[str, Pass] = {
-    "unify": unify_sizes,
-    "simplify": simplify,
-    "raise": raise_ops,
-    "quantize": lower_quantization,
-    "slices": lift_slices,
-    "transposes": move_transposes,
-    "decompose": decompose,
-    "split": split_reductions,
-    "narrow": narrow_products,
-    "pack": pack_weights,
-    "tokenize": tokenize,
-    "assemble": assemble_concats,
+    "state": hold_state,
+    "unify": lambda program, context: unify_sizes(program.graph, context),
+    "simplify": on_each_graph(simplify),
+    "raise": on_each_graph(raise_ops),
+    "quantize": on_each_graph(lower_quantization),
+    "slices": on_each_graph(lift_slices),
+    "transposes": on_each_graph(move_transposes),
+    "decompose": on_each_graph(decompose),
+    "split": on_each_graph(split_reductions),
+    "narrow": on_each_graph(narrow_products),
+    "pack": on_each_graph(pack_weights),
+    "tokenize": on_each_graph(tokenize),
+    "assemble": on_each_graph(assemble_concats),
 }
 
 OPTIMIZATIONS = ("raise", "quantize", "slices", "transposes", "assemble")
@@ -69,15 +82,13 @@ def pass_names(optimize: bool) -> list[str]:
     return [name for name in PASSES if optimize or name not in OPTIMIZATIONS]
 
 
-def run_passes(graph: Graph, context: Context, names: Iterable[str] | None = None) -> None:
-    """Each pass runs on the graph, and on the bodies of its branches and loops."""
+def run_passes(program: Program, context: Context, names: Iterable[str] | None = None) -> None:
     for name in pass_names(context.optimize) if names is None else names:
         with timed(name):
-            for region in [graph] if name == "unify" else _innermost_first(graph):
-                PASSES[name](region, context)
+            PASSES[name](program, context)
         if context.verify:
             try:
-                verify(graph)
+                verify(program.graph)
             except MalformedGraphError as error:
                 raise MalformedGraphError(f"after pass {name}, {error}") from None
 
@@ -183,6 +194,6 @@ class Compiled:
 
 
 def lower(program: Program, context: Context, indirect: bool = False) -> Compiled:
-    """Rewrites the program's graph in place, and leaves the later stages to be asked for."""
-    run_passes(program.graph, context)
+    """Rewrites the program in place, and leaves the later stages to be asked for."""
+    run_passes(program, context)
     return Compiled(program, context, indirect=indirect)

@@ -91,11 +91,13 @@ class VariantBuilder:
         return Compilation((), reader.declared_interface(), reader.metadata, reason)
 
     def __call__(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Executable:
-        program, indirect = self._program(call, tried), bool(tried)
-        for other, _ in tried[:1]:
-            if other.interface.state != program.interface.state:
-                raise InputError(f"a stream's state needs it to be so that {tried[0][1]}")
+        executable = self._executable(self._program(call, tried), indirect=bool(tried))
+        for other, guard in tried[:1]:
+            if other.interface.state != executable.interface.state:
+                raise InputError(f"a stream's state needs it to be so that {guard}")
+        return executable
 
+    def _executable(self, program: Program, indirect: bool) -> Executable:
         def compile() -> Executable:
             return generate(program, self._options, indirect)
 

@@ -126,7 +126,7 @@ def method_of(name, target="x86-64-avx2"):
     """The op that the one kernel of a case is built around."""
     x, w = operands(CASES[name])
     program = convolution(CASES[name], w, x.shape)
-    run_passes(program.graph, Context(find_target(target)))
+    run_passes(program, Context(find_target(target)))
     (kernel,) = (node.op for node in program.graph.nodes() if isinstance(node.op, Kernel))
     return kernel.description.anchor.op
 

@@ -20,7 +20,7 @@ TARGET = find_target("x86-64-avx2")
 
 
 def kernels_of(program):
-    run_passes(program.graph, Context(TARGET))
+    run_passes(program, Context(TARGET))
     return [node.op for node in program.graph.nodes() if isinstance(node.op, ops.Kernel)]
 
 

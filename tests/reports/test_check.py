@@ -103,7 +103,7 @@ def test_no_rule_is_blamed_for_a_fault_before_it(monkeypatch):
         graph.outputs = [b.mul(b.mul(graph.outputs[0], 2), 1)]
         simplify.simplify(graph, context)
 
-    monkeypatch.setitem(pipeline.PASSES, "raise", spoil_then_simplify)
+    monkeypatch.setitem(pipeline.PASSES, "raise", pipeline.on_each_graph(spoil_then_simplify))
     assert steps()[-1].subject == "pass raise"
 
 

@@ -2,9 +2,11 @@
 
 import pickle
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 import tilewright as tw
 from tests.decoders import EMPTY, SPELLINGS, STATE, decoder
@@ -14,6 +16,8 @@ from tilewright.frontends import read
 from tilewright.ir import ops
 from tilewright.ir.interpreter import interpret
 from tilewright.options import Options
+from tilewright.passes.context import Context
+from tilewright.pipeline import run_passes
 from tilewright.reports.accuracy import l2_error
 
 X = weights(2, 600, 32)
@@ -59,6 +63,7 @@ def test_steps_match_one_pass_as_the_cache_outgrows_its_room(spelling):
 @each_spelling
 def test_a_step_appends_and_copies_nothing_old(spelling):
     program = read(decoder(spelling), Options(state=STATE))
+    run_passes(program, Context.of(Options()), ["state"])
     kinds = [type(node.op) for node in program.graph.nodes()]
     assert kinds.count(ops.Append) == 2 and not {ops.Concat, ops.Gather} & set(kinds)
     buffer = np.ones((2, 1, 9, 16), np.float32)
@@ -121,6 +126,60 @@ def test_a_cache_has_16_bits_at_that_precision(spelling):
     steps = [stream.run({"x": piece})["y"] for piece in np.split(X[:1, :99], [70, 71, 72], 1)]
     assert l2_error(np.concatenate(steps, 1), whole(spelling, X[:1, :99])[0]) < 1.5e-3
     assert stream._held["keys"].dtype == np.float16 and stream.state()["keys"].dtype == np.float32
+
+
+@each_spelling
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+def test_a_cache_of_16_bits_keeps_the_range_of_f32(spelling, size):
+    source, x = decoder(spelling), X[:1, :12]
+    for tensor, factor in zip(source.graph.initializer, (1 / size, size, size), strict=True):
+        value = numpy_helper.to_array(tensor) * factor
+        tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
+    y, keys, values = run_peer(source, {"x": x, "keys": EMPTY[:1], "values": EMPTY[:1]})
+    model = tw.compile(source, state=STATE, precision=16)
+    first, second = model.stream(), model.stream()
+    steps = [first.run({"x": piece})["y"] for piece in np.split(x[:, :11], [9, 10], 1)]
+    steps.append(second.run({"x": x[:, 11:], **first.state()})["y"])
+    assert l2_error(np.concatenate(steps, 1), y) < 1.5e-3
+    assert l2_error(second.state()["keys"], keys) < 1.5e-3
+    assert l2_error(second.state()["values"], values) < 1.5e-3
+
+
+@pytest.mark.parametrize("reader", ["Neg(next)", "MatMul(next, w)"])
+def test_precision_loses_no_large_small_or_infinite_state(reader):
+    source = parse(f"""(float[n, 16] x, float[16, 1] w, float[p, 16] h) => (y, next) {{
+        next = Concat<axis = 0>(h, x)
+        y = {reader}
+    }}""")
+    x = np.float32([[1e6], [1e-8], [-3e38], [0], [1e-30]]) * np.linspace(0.5, 1, 16, dtype="f")
+    x[0, :3] = np.inf, -np.inf, np.nan
+    stream = tw.compile(source, state={"next": "h"}, precision=16).stream()
+    stream.run({"x": x, "w": weights(16, 1), "h": x})
+    only_products = reader.startswith("MatMul")
+    np.testing.assert_allclose(stream.state()["h"], np.vstack([x, x]), 2**-11 * only_products)
+
+
+@pytest.mark.parametrize("capacity", [None, 5], ids=["any capacity", "a capacity of 5"])
+def test_a_cache_with_a_sliding_window(capacity):
+    source, x = decoder("grouped"), X[:1, :20]
+    source.graph.node[-1].attribute.append(helper.make_attribute("local_window_size", 4))
+    expected = run_peer(source, {"x": x, "keys": EMPTY[:1], "values": EMPTY[:1]})[0]
+    source.graph.node[-1].attribute.append(helper.make_attribute("sliding_window_cache", 1))
+    source.graph.node.remove(next(x for x in source.graph.node if x.output == ["total"]))
+    source.graph.input.append(helper.make_tensor_value_info("total", TensorProto.INT64, [1]))
+    shapes = {"keys": (None, 1, capacity, 16)}
+    stream, ends = tw.compile(source, state=STATE, shapes=shapes).stream(), [2, 3, 4, 5, 6, 17, 18]
+    for start, end in pairwise([0, *ends]):
+        y = stream.run({"x": x[:, start:end], "total": [end]})["y"]
+        assert_close(y, expected[:, start:end])
+    if capacity:
+        assert stream.state()["keys"].shape[2] == capacity
+        with pytest.raises(tw.Error, match="cannot be cut back"):
+            stream.truncate(7)
+    else:
+        assert stream.length == 18
+        stream.truncate(7)
+        assert_close(stream.run({"x": x[:, 7:8], "total": [8]})["y"], expected[:, 7:8])
 
 
 def test_items_with_lengths_of_their_own_in_a_cache_that_is_preallocated():

@@ -38,9 +38,9 @@ def test_a_c_program_streams(tmp_path, compiler, in_place):
     if not in_place:
         source.graph.node[-1].output[1] = "joined"
         source.graph.node.add(op_type="Max", input=["joined", "joined"], output=["all_keys"])
-    program = read(source, options)
-    assert [bool(state.room) for state in program.interface.state] == [in_place, True]
-    export(lower(program, Context.of(options)), tmp_path, "m")
+    compiled = lower(read(source, options), Context.of(options))
+    assert [bool(state.room) for state in compiled.program.interface.state] == [in_place, True]
+    export(compiled, tmp_path, "m")
     flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address", "-I.", "-lm", "-lpthread"]
     output_of(compiler, PROGRAM, "m.o", *flags, folder=tmp_path)
     assert_streams_right(lambda: output_of("./a.out", folder=tmp_path), source, tmp_path)

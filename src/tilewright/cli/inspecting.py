@@ -222,7 +222,7 @@ def opt(
     if is_code and "tokenize" not in names:
         names += pass_names(optimize=False)
     program, context = options.read_program(model, settings)
-    run_passes(program.graph, context, names)
+    run_passes(program, context, names)
     if emit is Stage.GRAPH:
         say(format_graph(program.graph, sources=True))
     elif emit is Stage.MLIR:

@@ -1,4 +1,4 @@
-"""The `outputs` option: which values of a model are wanted, and which part of each."""
+"""The `outputs` and `state` options: which values of a model are wanted, and which part of each."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,12 +10,11 @@ from typing import TypeAlias
 
 from tilewright.errors import Error
 from tilewright.frontends.common.errors import located
-from tilewright.frontends.state import pairs_of, with_state
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import MAX_SIZE, Size, ceil_div, maximum, minimum
-from tilewright.options import Options
+from tilewright.options import Options, StatePairs
 
 Subscript: TypeAlias = tuple[int | slice | EllipsisType, ...]
 """A NumPy index. An empty one keeps everything."""
@@ -118,6 +117,27 @@ def _span(item: slice, size: Size) -> tuple[Size, Size]:
     return maximum(*starts), ceil_div(maximum(length, 0), step)
 
 
+def pairs_of(
+    state: StatePairs | None, inputs: Sequence[str], outputs: Sequence[str]
+) -> dict[str, str]:
+    """Each output of the state, with its input."""
+    if isinstance(state, str):
+        pasts = {_stem(name): name for name in inputs if name.startswith("past")}
+        presents = [name for name in outputs if name.startswith("present")]
+        state = {name: pasts[_stem(name)] for name in presents if _stem(name) in pasts}
+        expect(bool(state), "state: no output 'present…' matches an input 'past…': list the pairs")
+    pairs = dict(state or {})
+    for output, input in pairs.items():
+        expect(output in outputs, f"state: the model has no output '{output}'")
+        expect(input in inputs, f"state: the model has no input '{input}'")
+    expect(len(set(pairs.values())) == len(pairs), "state: two outputs feed one input")
+    return pairs
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^(past|present)(_key_values)?", "", name)
+
+
 def wanted_with_state(
     requests: Sequence[str] | None,
     state: Collection[str],
@@ -138,4 +158,4 @@ def with_outputs(program: Program, options: Options) -> Program:
     outputs = dict(zip(program.output_names, program.graph.outputs, strict=True))
     b = Builder(program.graph)
     b.finish(*subscripted(b, {name: outputs[name] for name in wanted}, wanted).values())
-    return with_state(replace(program, output_names=list(wanted)), pairs, options.precision)
+    return replace(program, output_names=list(wanted), pairs=pairs)

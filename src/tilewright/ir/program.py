@@ -29,6 +29,8 @@ class Program:
     """The further files that the source names, each with its version when reading began."""
     allowed_precision: int | None = None
     """What the source says that all of its products can do with. It is never taken unasked."""
+    pairs: dict[str, str] = field(default_factory=dict)
+    """The last outputs, each with the input that it feeds, until the pass `state` takes them."""
 
     @property
     def interface(self) -> Interface:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.ir.builder import Builder
+from tilewright.ir.caches import WriteRows
 from tilewright.ir.composites import Composite
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.ops import Kernel
@@ -40,9 +41,10 @@ def decompose_body(kernel: Kernel, has_code: Callable[[Node], bool]) -> Kernel:
 
 
 def decompose(graph: Graph, context: Context) -> None:
-    """Kernels take raised ops whole, but for convolutions. The minimal pipeline keeps none."""
+    """Kernels take most raised ops whole. The minimal pipeline keeps none."""
     if context.optimize:
-        changed = lower_convolutions(graph, context)
+        changed = decompose_where(graph, lambda node: isinstance(node.op, WriteRows))
+        changed |= lower_convolutions(graph, context)
     else:
         changed = decompose_where(graph, lambda _: True)
     if changed:

@@ -40,7 +40,7 @@ def output_errors(
     program: Program, context: Context, feed: Mapping[str, Array]
 ) -> dict[str, float]:
     """Of each output of generated code, against the same at full precision."""
-    program = replace(program, declared=None)
+    program = replace(program, declared=None, pairs={})
     narrow, full = (
         Model(lower(program.copy(), replace(context, precision=bits)).executable).run(feed)
         for bits in (context.precision, FULL_PRECISION)
@@ -55,9 +55,9 @@ def product_errors(
 
     One run computes every product both ways, and goes on with the wide result.
     """
-    program, names = program.copy(), pass_names(context.optimize)
+    program, names = replace(program.copy(), pairs={}), pass_names(context.optimize)
     graph, place = program.graph, names.index("narrow")
-    run_passes(graph, context, names[:place])
+    run_passes(program, context, names[:place])
     products, norms = [], []
     for node in graph.nodes():
         b = Builder(graph, node.sources)
@@ -70,7 +70,7 @@ def product_errors(
     if not products:
         return []
     Builder(graph).finish(*norms)
-    run_passes(graph, replace(context, precision=FULL_PRECISION), ["split", *names[place:]])
+    run_passes(program, replace(context, precision=FULL_PRECISION), ["split", *names[place:]])
     measuring = replace(program, output_names=list(map(str, range(len(norms)))), declared=None)
     squares = iter(Model(Compiled(measuring, context).executable).run(feed).values())
     errors = [

@@ -47,7 +47,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 def check(program: Program, context: Context, inputs: Mapping[str, Array]) -> Iterator[Step]:
     """Stops after the first step that diverges."""
-    program = replace(program, declared=None)  # Only its tensors are compared.
+    program = replace(program, declared=None, pairs={})  # Only its tensors are compared.
     _fix_seeds(program.graph)
     floats = {x.dtype for x in program.graph.nodes()} & FLOATS
     tolerance = max([TOLERANCE, *(4 * float(ml_dtypes.finfo(x).eps) for x in floats)])  # type: ignore[no-untyped-call]
@@ -62,7 +62,7 @@ def check(program: Program, context: Context, inputs: Mapping[str, Array]) -> It
     meaning = interpret(program, inputs, wide=True).values()
     for name in pass_names(context.optimize):
         before = program.copy()
-        run_passes(program.graph, context, [name])
+        run_passes(program, context, [name])
         step = compare(f"pass {name}", interpret(program, inputs, wide=True).values(), meaning)
         if step.diverges:
             rule = _first_wrong_rule(before, context, name, is_wrong)
@@ -109,7 +109,7 @@ def _first_wrong_rule(
         token = watcher.set(count)
         try:
             with suppress(_Enough):
-                run_passes(copy.graph, replace(context, remarks=[]), [name])
+                run_passes(copy, replace(context, remarks=[]), [name])
         finally:
             watcher.reset(token)
         return copy, suspects

@@ -82,11 +82,11 @@ def lower_and_report(program: Program, context: Context) -> tuple[Compiled, Repo
             f"the model allows narrower products: ask for precision={program.allowed_precision}"
         )
         context.remarks.append(Remark("narrow", "missed", (), message))
-    run_passes(program.graph, context, names[: names.index("decompose")])
+    run_passes(program, context, names[: names.index("decompose")])
     counts = Counter(
         node.op.name for node in _all_nodes(program.graph) if isinstance(node.op, Composite)
     )
-    run_passes(program.graph, context, names[names.index("decompose") :])
+    run_passes(program, context, names[names.index("decompose") :])
     compiled = Compiled(program, context)
     places = {node: place for place, (node, _) in enumerate(compiled.launched)}
     kernels = tuple(_describe(node, launch.function, places) for node, launch in compiled.launched)

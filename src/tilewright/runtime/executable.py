@@ -50,12 +50,14 @@ class Interface:
 
     @property
     def callers_inputs(self) -> tuple[Port, ...]:
-        own = {name for x in self.state for name in (x.input, x.room and x.room.length_input)}
+        parts = (part for x in self.state for part in x.parts)
+        own = {name for x in parts for name in (x.input, x.room and x.room.length_input)}
         return tuple(port for port in self.inputs if port.spec.name not in own)
 
     @property
     def callers_outputs(self) -> tuple[Port, ...]:
         own = {x.room.length_output if x.room else x.output for x in self.state}
+        own |= {x.kept_if for x in self.state if x.kept_if}
         return tuple(port for port in self.outputs if port.spec.name not in own)
 
 

@@ -1,8 +1,23 @@
 """What a stream keeps between calls. It is saved under the names of these classes and fields."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.runtime.edges import Array
 from tilewright.runtime.guards import Axis
+
+EXPONENT_BITS = 0x7F800000
+HEADROOM = 2.0**14
+"""A scale brings the largest element of its row to between this and twice it."""
+LEAST_MAGNITUDE = 2.0**-126 * HEADROOM
+"""So that no scale is subnormal."""
+
+CallSize: TypeAlias = int | Axis | tuple[str, int, int]
+"""A number, the size of an axis of an input, or such a size times a factor."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +30,8 @@ class Room:
 
     length_input: str
     length_output: str
-    added: int | Axis
-    """The most that a call adds: a number, or the size of an input."""
+    added: CallSize
+    """The most that a call adds."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +40,36 @@ class State:
     output: str
     dtype: str
     """The model's own, which a buffer's need not be."""
-    start: tuple[int | Axis, ...]
+    start: tuple[CallSize, ...]
     """Each size of the zeros that a stream starts with."""
-    batch_axis: int
+    batch_axis: int | None
+    """None if the graph shows none."""
     growing_axis: int | None = None
     steady: bool = False
-    """Whether calls after the first leave it as it is, as with a cross-attention cache."""
+    """Whether no call computes it from earlier state, as with a cross-attention cache."""
     room: Room | None = None
+    appends: bool = True
+    """Whether what grows keeps all that it held, so that its first part is an earlier state."""
+    shared: bool = False
+    """Whether it is the same for every item of the batch, as a count of steps is."""
+    kept_if: str | None = None
+    """An output that is true when the call took a branch that gives a placeholder for it."""
+    scales: State | None = None
+    """For a buffer in 16 bits: another, with a factor for each of its rows."""
+
+    @property
+    def parts(self) -> tuple[State, ...]:
+        return (self, self.scales) if self.scales else (self,)
+
+    @property
+    def row_axis(self) -> int:
+        """The axis along which elements share a scale."""
+        last = len(self.start) - 1
+        return last - 1 if self.growing_axis == last else last
+
+
+def narrowed(x: Array, axis: int) -> tuple[Array, Array]:
+    """An f32 array as values in f16, and a power of two for each row along `axis`."""
+    largest = np.abs(x).max(axis, keepdims=True, where=np.isfinite(x), initial=LEAST_MAGNITUDE)
+    scales = (largest.view(np.int32) & EXPONENT_BITS).view(np.float32) / HEADROOM
+    return (x / scales).astype(np.float16), scales

@@ -15,8 +15,7 @@ from tilewright.runtime.arrays import as_arrays, in_order
 from tilewright.runtime.dtypes import dtype_named
 from tilewright.runtime.edges import Array
 from tilewright.runtime.executable import Interface, TensorSpec
-from tilewright.runtime.guards import Axis
-from tilewright.runtime.state import Room, State
+from tilewright.runtime.state import CallSize, Room, State, narrowed
 
 LEAST_ROOM = 256
 
@@ -60,14 +59,18 @@ class Stream:
             for room, states in self._rooms.items():
                 needed = len(held[room.length_input]) + self._size(room.added, given)
                 if needed > _extent(held[states[0].input], states[0]):
-                    held |= {x.input: _enlarged(held, x, 2 * needed) for x in states}
+                    parts = (part for state in states for part in state.parts)
+                    held |= {x.input: _enlarged(held, x, 2 * needed) for x in parts}
             try:
                 results = self._step({**held, **given}, timeout)
             except InputError:
                 if given.keys() != {spec.name for spec in self._inputs}:
                     in_order(self._inputs, given)  # Its message leaves out the state.
                 raise
-            held |= {x.input: results[x.output] for x in self._replaced if results[x.output].size}
+            for state in self._replaced:
+                keeps = results[state.kept_if] if state.kept_if else state.steady
+                if results[state.output].size or not keeps:
+                    held[state.input] = results[state.output]
             held |= {room.length_input: results[room.length_output] for room in self._rooms}
             self._held = held
             return {name: results[name] for name in self._outputs}
@@ -77,22 +80,20 @@ class Stream:
         """Of the state that grows, or 0 if there is none."""
         held, states = self._held, self._states.values()
         growing = [state for state in states if held and state.growing_axis is not None]
+        growing = [state for state in growing if state.appends] or growing
         return max((_extent(_contents(held, state), state) for state in growing), default=0)
 
     def state(self) -> dict[str, Array]:
         """A copy, by input name, in the model's own dtypes and shapes. It is empty at the start."""
         with self._alone():
             states = self._states if self._held else {}
-            return {
-                name: _contents(self._held, state).astype(dtype_named(state.dtype), order="C")
-                for name, state in states.items()
-            }
+            return {name: _widened(self._held, state) for name, state in states.items()}
 
     def copy(self) -> Stream:
         """An independent stream with the same state."""
         with self._alone():
             other, held = Stream(self._interface, self._step), self._held
-            buffers = [state for state in self._states.values() if state.room and held]
+            buffers = [x for y in self._states.values() if y.room and held for x in y.parts]
             other._held = held | {x.input: _enlarged(held, x, self.length + 1) for x in buffers}
             return other
 
@@ -105,20 +106,22 @@ class Stream:
             if not self._held or chosen.ndim != 1:
                 raise InputError("select takes a list of indices, and only after the first call")
             held = dict(self._held)
-            for name, state in self._states.items():
+            batched = [x for x in self._states.values() if not x.shared]
+            for state in (part for x in batched for part in x.parts):
+                if state.batch_axis is None:
+                    raise Error(f"nothing in the model shows a batch axis in state {state.input!r}")
                 contents = _contents(held, state)
-                if contents.ndim:
-                    batch = contents.shape[state.batch_axis]
-                    if ((chosen < -batch) | (chosen >= batch)).any():
-                        raise InputError(f"{chosen.tolist()} are not all in a batch of {batch}")
-                    held[name] = self._stored(state, contents.take(chosen, state.batch_axis))
+                batch = contents.shape[state.batch_axis]
+                if ((chosen < -batch) | (chosen >= batch)).any():
+                    raise InputError(f"{chosen.tolist()} are not all in a batch of {batch}")
+                held[state.input] = self._stored(state, contents.take(chosen, state.batch_axis))
             self._held = held
 
     def truncate(self, length: int) -> None:
         """Cuts the state that grows back to its first `length` positions."""
         with self._alone():
             for name, state in self._states.items():
-                if state.growing_axis is None and not state.steady:
+                if not state.steady and (state.growing_axis is None or not state.appends):
                     raise Error(f"state {name!r} changes at each call, so it cannot be cut back")
             if not isinstance(length, Integral) or not 0 <= length <= self.length:
                 raise InputError(f"a stream of length {self.length} cannot be cut to {length!r}")
@@ -143,20 +146,19 @@ class Stream:
         finally:
             self._lock.release()
 
-    def _size(self, size: int | Axis, feed: Mapping[str, Any]) -> int:
+    def _size(self, size: CallSize, feed: Mapping[str, Any]) -> int:
         """A call that lacks the size is left for the code to refuse."""
         if isinstance(size, int):
             return size
-        name, axis = size
+        name, axis, factor = size if len(size) == 3 else (*size, 1)
         shape = as_arrays([self._specs[name]], [feed[name]])[0].shape if name in feed else ()
-        return int(shape[axis]) if axis < len(shape) else 0
+        return int(shape[axis]) * factor if axis < len(shape) else 0
 
     def _zeros(self, feed: Mapping[str, Any]) -> Held:
         held = {room.length_input: _length(0) for room in self._rooms}
-        for name, state in self._states.items():
-            held[name] = np.zeros(
-                [self._size(x, feed) for x in state.start], self._specs[name].dtype
-            )
+        for state in (part for x in self._states.values() for part in x.parts):
+            shape = [self._size(x, feed) for x in state.start]
+            held[state.input] = np.zeros(shape, self._specs[state.input].dtype)
         return held
 
     def _replace(self, held: Held, fed: Mapping[str, Any]) -> None:
@@ -173,9 +175,12 @@ class Stream:
                 subject = f"state {states[0].input!r} and those that grow with it"
                 raise InputError(f"{subject} would have the lengths {sorted(lengths)}")
             if any(x.input in arrays for x in states):
-                arrays |= {x.input: arrays.get(x.input, _contents(held, x)) for x in states}
+                arrays |= {x.input: arrays.get(x.input, _widened(held, x)) for x in states}
                 held[room.length_input] = _length(lengths.pop())
-        held |= {name: self._stored(self._states[name], x) for name, x in arrays.items()}
+        for name, array in arrays.items():
+            state = self._states[name]
+            parts = narrowed(array, state.row_axis) if state.scales else [array]
+            held |= {x.input: self._stored(x, y) for x, y in zip(state.parts, parts, strict=True)}
 
     def _stored(self, state: State, contents: Array) -> Array:
         """A copy, as the code takes it."""
@@ -203,6 +208,11 @@ def _first(length: int, state: State) -> tuple[slice, ...]:
 def _contents(held: Held, state: State) -> Array:
     array = held[state.input]
     return array[_first(len(held[state.room.length_input]), state)] if state.room else array
+
+
+def _widened(held: Held, state: State) -> Array:
+    array = _contents(held, state).astype(dtype_named(state.dtype), order="C")
+    return array * _contents(held, state.scales) if state.scales else array
 
 
 def _enlarged(held: Held, state: State, least: int) -> Array:

@@ -13,8 +13,7 @@ from tilewright.runtime import abi, cpu
 from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable, TensorSpec
 from tilewright.runtime.files import Chunk
-from tilewright.runtime.guards import Axis
-from tilewright.runtime.state import State
+from tilewright.runtime.state import CallSize, State
 from tilewright.runtimegen import c_runtime
 from tilewright.runtimegen.c_api import Exported
 
@@ -65,8 +64,11 @@ def _streams(executable: Executable, name: str) -> str:
         {x.name: i for i, x in enumerate(side)} for side in (executable.inputs, executable.outputs)
     )
 
-    def size(size: int | Axis) -> str:
-        return f"{{-1, {size}}}" if isinstance(size, int) else f"{{{inputs[size[0]]}, {size[1]}}}"
+    def size(size: CallSize) -> str:
+        if isinstance(size, int):
+            return f"{{-1, 0, {size}}}"
+        name, axis, factor = size if len(size) == 3 else (*size, 1)
+        return f"{{{inputs[name]}, {axis}, {factor}}}"
 
     def row(state: State) -> str:
         dtype, room = executable.inputs[inputs[state.input]].dtype, state.room
@@ -74,19 +76,21 @@ def _streams(executable: Executable, name: str) -> str:
         fields += [code_of(dtype), dtype.itemsize, len(state.start)]
         fields += [-1 if state.growing_axis is None else state.growing_axis]
         fields += [inputs[room.length_input] if room else -1]
+        fields += [outputs[state.kept_if] if state.kept_if else -1]
         added, start = size(room.added if room else 0), ", ".join(map(size, state.start or [0]))
         return f"    {{{', '.join(map(str, fields))}, {added}, {{{start}}}}},"
 
+    states = [part for state in interface.state for part in state.parts]
     own = [port.spec for port in interface.callers_inputs]
     return Template(read_part("stream.h")).substitute(
         name=name,
         inputs=_listing(own),
         input_count=len(own),
         output_count=len(interface.callers_outputs),
-        state_count=len(interface.state),
+        state_count=len(states),
         max_rank=abi.MAX_RANK,
         places=", ".join(map(str, [*(inputs[spec.name] for spec in own), -1])),
-        states="\n".join(map(row, interface.state)),
+        states="\n".join(map(row, states)),
     )
 
 

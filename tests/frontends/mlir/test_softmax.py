@@ -190,7 +190,7 @@ ALL = VALID | WRONG | TRANSPOSED
 
 def raised_text(spelling, shape):
     program = read_text(Speller(spelling, shape, "f16").text())
-    run_passes(program.graph, Context(find_target("x86-64-avx2")), ["unify", "simplify", "raise"])
+    run_passes(program, Context(find_target("x86-64-avx2")), ["unify", "simplify", "raise"])
     return format_mlir(program)
 
 

@@ -46,6 +46,6 @@ def lowered(source, last):
     """The nodes after the pass `last`, and the remarks."""
     program, context = read(source), Context(find_target("host"))
     names = pass_names(optimize=True)
-    run_passes(program.graph, context, names[: names.index(last) + 1])
+    run_passes(program, context, names[: names.index(last) + 1])
     verify(program.graph, [size for x in program.inputs.values() for size in x.shape])
     return program.graph.nodes(), context.remarks

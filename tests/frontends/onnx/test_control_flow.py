@@ -182,9 +182,9 @@ def test_weights_that_a_body_captures_are_packed():
     model = parse(f"""(int64 most, float[n, 2] x) => (y) <float[2, 2] w = {{1, 2, 3, 4}}> {{
         y = Loop(most, "", x) <body = b {TRIP}, old) => (go, new) {{ new = MatMul(old, w) }}>
     }}""")
-    graph = read(model).graph
-    run_passes(graph, Context(find_target("host")))
-    (loop,) = controls(graph)
+    program = read(model)
+    run_passes(program, Context(find_target("host")))
+    (loop,) = controls(program.graph)
     assert len(loop.body.inputs) == 1 and not loop.binds
     assert any(isinstance(x.op, Pack) for x in loop.body.nodes())
 

@@ -20,8 +20,7 @@ from tilewright.frontends.onnx.node import Model
 from tilewright.frontends.onnx.ports import Inputs, declaration, hinted_port, outputs_of
 from tilewright.frontends.onnx.scope import GraphScope
 from tilewright.frontends.onnx.values import Value
-from tilewright.frontends.outputs import subscripted, wanted_with_state
-from tilewright.frontends.state import pairs_of, with_state
+from tilewright.frontends.outputs import pairs_of, subscripted, wanted_with_state
 from tilewright.frontends.values import CallNeededError, ValuesNeededError
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node, expect
@@ -125,7 +124,8 @@ class Reader:
         inputs = Inputs(b, declared, self._options.shapes, assumed)
         names = {x: name for name, x in inputs.values.items() if isinstance(x, Node)}
         given = inputs.values | dict(_compiled_in(b, inputs.values, deciding, assumed))
-        model = Model(self._file, names, assumed)
+        state = frozenset(x for x, name in names.items() if name in self._pairs.values())
+        model = Model(self._file, names, assumed, state)
         scope = GraphScope(model, self._definitions, b.graph, opsets_of(self._proto))
         scope.build(self._proto.graph, self._nodes, given)
         results = {name: scope.value(name) for name in self._wanted}
@@ -135,7 +135,7 @@ class Reader:
         outputs, ports = outputs_of(b, results | subscripted(b, tensors, self._wanted))
         initializers = tuple(x.port(name) for name, x in self._initializers.items())
         interface = Interface((*inputs.ports,), (*ports,), initializers, (*model.vocabulary,))
-        program = Program(
+        return Program(
             b.finish(*outputs.values()),
             inputs.types,
             list(outputs),
@@ -143,8 +143,8 @@ class Reader:
             interface,
             tuple(assumed.guards),
             self.data_files,
+            pairs=self._pairs,
         )
-        return with_state(program, self._pairs, self._options.precision, model.cache_writes)
 
 
 def _compiled_in(

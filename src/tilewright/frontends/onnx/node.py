@@ -18,7 +18,6 @@ from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.onnx.assumptions import Assumptions
 from tilewright.frontends.onnx.files import ModelFile, element_type
 from tilewright.frontends.onnx.values import Compound, Text, Value, kind_of
-from tilewright.frontends.state import CacheWrite
 from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.builder import Builder, normal_axis
 from tilewright.ir.dtypes import I64, INTEGERS, Array, DType
@@ -37,11 +36,12 @@ class Model:
     file: ModelFile
     input_names: Mapping[Node, str]
     assumed: Assumptions
+    state: frozenset[Node] = frozenset()
+    """The inputs that a stream feeds."""
     streams: Iterator[int] = field(default_factory=count)
     """Numbers the draws of random tensors."""
     vocabulary: dict[str, int] = field(default_factory=dict)
     """The code of each string that the model mentions."""
-    cache_writes: dict[Node, CacheWrite] = field(default_factory=dict)
 
     def codes(self, strings: Array) -> Array:
         words = map(_decoded, strings.flat)

@@ -9,7 +9,7 @@ from tilewright.passes.context import Context
 from tilewright.passes.tokenize.loops import group_loops
 from tilewright.passes.tokenize.outline import outline
 from tilewright.passes.tokenize.partition import Partition
-from tilewright.passes.tokenize.products import absorb_padding, group_products
+from tilewright.passes.tokenize.products import absorb_padding, absorb_scales, group_products
 from tilewright.passes.tokenize.separable import join_separable
 from tilewright.passes.tokenize.transposes import expose_transposes
 
@@ -20,5 +20,6 @@ def tokenize(graph: Graph, context: Context) -> None:
     join_separable(partition, context)
     expose_transposes(partition, context)
     absorb_padding(partition, context)
+    absorb_scales(partition, context)
     group_loops(partition, context)
     graph.become(outline(partition))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tilewright.ir import ops
 from tilewright.ir.access import follow, only_reshapes
+from tilewright.ir.caches import scaled_parts
+from tilewright.ir.composites import Attention
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates
 from tilewright.passes.context import Context
@@ -49,6 +51,25 @@ def absorb_padding(partition: Partition, context: Context) -> None:
             # The last to add it owns it, and that must be the first to run.
             for user in sorted(users, key=partition.time, reverse=True):
                 partition.add(partition.owner[user], pad)
+
+
+def absorb_scales(partition: Partition, context: Context) -> None:
+    """If only attentions read keys or values that are narrow numbers times scales, each computes
+    them as it reads, so that a KV cache is never widened as a whole.
+    """
+    for node in partition.nodes if context.optimize else ():
+        parts = scaled_parts(node)
+        if not parts or not all(map(partition.is_unassigned, members := [node, parts[0]])):
+            continue
+        uses = list(partition.uses(node))
+        are_attentions = all(
+            isinstance(user.op, Attention) and user.operands[0] is not x for user, x in uses
+        )
+        stay_inside = len(parts[0].users) == 1 and partition.needed_in_memory.isdisjoint(members)
+        if are_attentions and stay_inside:
+            for user in sorted((user for user, _ in uses), key=partition.time, reverse=True):
+                for member in members:
+                    partition.add(partition.owner[user], member)
 
 
 def _siblings(partition: Partition, node: Node) -> list[Node]:

@@ -41,18 +41,19 @@ static inline int64_t ${name}_stream_length(const ${name}_stream *stream) {
 
 // What follows, up to ${name}_stream_run, is private.
 
-// A size is `value`, or if `input` is not negative, the size of that input on axis `value`.
-typedef struct { int input; int64_t value; } ${name}_size_;
+// A size is `value`, times the size of an input on `axis` if `input` is not negative.
+typedef struct { int input, axis; int64_t value; } ${name}_size_;
 
 typedef struct {
   int input, output, dtype, bytes, rank, axis;
   int length_input;  // Not negative if it grows in place. `output` then gives its length.
+  int kept_if;  // If not negative, the output that says whether an empty one is a placeholder.
   ${name}_size_ added, start[${max_rank}];
 } ${name}_state_;
 
 static inline int64_t ${name}_size_of_(${name}_size_ size, const tilewright_tensor *all) {
   if (size.input < 0) return size.value;
-  return size.value < all[size.input].rank ? all[size.input].sizes[size.value] : 0;
+  return size.axis < all[size.input].rank ? all[size.input].sizes[size.axis] * size.value : 0;
 }
 
 static inline size_t ${name}_count_(const tilewright_tensor *x, int first, int end) {
@@ -120,7 +121,8 @@ ${states}
   for (int i = 0; i < ${state_count} && !status; i++) {
     const tilewright_tensor *y = &outputs[states[i].output];
     size_t count = ${name}_count_(y, 0, y->rank);
-    if (!count) continue;  // It grows in place, or stays as it was.
+    if (states[i].length_input >= 0) continue;
+    if (!count && states[i].kept_if >= 0 && *(char *)outputs[states[i].kept_if].data) continue;
     next[i] = *y;
     if (!${name}_zeros_(&next[i], states[i].bytes)) status = TILEWRIGHT_OUT_OF_MEMORY;
     else memcpy(next[i].data, y->data, count * (size_t)states[i].bytes);

@@ -8,7 +8,6 @@ from tilewright.frontends.common.quantization import convert, unpacked
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.heads import (
     Scores,
-    after_past,
     cut,
     merge_heads,
     rotate,
@@ -16,11 +15,12 @@ from tilewright.frontends.onnx.operators.heads import (
 )
 from tilewright.frontends.onnx.operators.microsoft import microsoft, reordered
 from tilewright.frontends.onnx.operators.microsoft_rotary import consecutive, rows_at
-from tilewright.frontends.state import CacheWrite
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, Operand
+from tilewright.ir.caches import WriteRows, take_rows
 from tilewright.ir.dtypes import F32, FLOATS, I8, I32, I64, U8, DType
+from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, maximum
 
@@ -92,26 +92,21 @@ def _storage(
 
 
 def _written_at(b: Builder, past: Node | None, x: Node, start: Node, length: Size) -> Node:
-    """`length` rows, in which each item has `start` rows of the past, then `x`, and then zeros."""
-    rows = b.pad(after_past(b, past, x), (0, 0, 0, 0), (0, 0, 1, 0))
-    held, new = past.shape[2] if past else 0, x.shape[2]
-    row = b.iota((1, 1, length, 1), 2)
-    fresh = b.add(b.minimum(b.sub(row, start), new), held)
-    source = b.select(b.apply(fn.LT, row, start), row, fresh)
-    # Lengths that do not fit the cache become an index out of range, which is an error.
-    fits = b.apply(fn.LE, start, b.minimum(b.sizes(held), length - new))
-    return _rows(b, rows, b.select(fits, source, rows.shape[2]))
+    past = past or b.slice(x, 2, 0, 0)
+    expect(past.rank == 4, f"its cache is {past.type}, not [batch, heads, length, size]")
+    new = b.conform(x, (*past.shape[:2], x.shape[2], past.shape[3]))
+    starts = b.conform(b.reshape(start, start.shape[:1]), past.shape[:1])
+    return b.emit(WriteRows(length), past, new, starts)
 
 
-def _rows(b: Builder, x: Node, source: Node) -> Node:
-    """Each item's rows of `x` at `source`, which is `[batch, 1, rows, 1]`."""
-    shape = (*x.shape[:2], source.shape[2], x.shape[3])
-    return b.gather(x, b.indices_along(b.broadcast(source, shape), 2))
+def _first_in_window(b: Builder, start: Node, window: int, total: Size) -> Size:
+    """The earliest key that any query sees."""
+    earliest = b.sub(b.reduce(Combiner.MINIMUM, start, range(start.rank)), window - 1)
+    return b.read_sizes(b.clamp(earliest, 0, total), signed=False)[0]
 
 
 def _evicted(b: Builder, tokens: Node, capacity: Size, window: int) -> Node:
     """How many tokens a sliding cache has dropped. It drops all that it can once it is full."""
-    expect(window > 0, "a sliding cache needs a window")
     b.require_at_most(window, capacity, "a window of <0> does not fit a cache of <1>")
     step = capacity - window + 1
     return b.mul(b.div(b.maximum(b.sub(tokens, window), 0), step), step)
@@ -181,26 +176,28 @@ def group_query_attention(b: Builder, node: OnnxNode) -> list[Node | None]:
 
     total, held = maximum(node.sizes(6)[0], 0), node[3].shape[2] if node.optional(3) else 0
     first: Operand = 0
+    unseen: Size = 0
     room = maximum(held, total)
-    if slides := node.flag("sliding_window_cache"):
-        window = node.integer("local_window_size", -1)
+    window, slides = node.integer("local_window_size", -1), node.flag("sliding_window_cache")
+    expect(window > 0 or not slides, "a sliding cache needs a window")
+    # The caller chooses the capacity. A stream's always suffices, so no row ever has to move.
+    if slides and node.optional(3) in node.scope.model.state and not isinstance(held, int):
+        slides = False
+        unseen = _first_in_window(b, start, window, total) if node.flag("causal", True) else 0
+    if slides:
         first, dropped = (_evicted(b, tokens, held, window) for tokens in (written, end))
         room = total = held + added
     seen, present = [], []
     for i, x in enumerate(new):
         past = node.optional(3 + i)
         storage = _storage(b, node, x, past, node.optional(12 + i))
-        stored, position = storage.encode(x), b.sub(written, first)
-        cache = _written_at(b, past, stored, position, room)
-        if past and not slides and added != 0:
-            stored = b.conform(stored, (*past.shape[:2], added, past.shape[3]))
-            starts = b.conform(b.reshape(position, [batch]), past.shape[:1])
-            node.scope.model.cache_writes[cache] = CacheWrite(past, stored, 2, starts)
-        seen.append(storage.decode(b.slice(cache, 2, 0, total), x.dtype))
+        cache = _written_at(b, past, storage.encode(x), b.sub(written, first), room)
+        seen.append(storage.decode(b.slice(cache, 2, unseen, total - unseen), x.dtype))
         if slides:
             kept = b.add(b.iota((1, 1, held, 1), 2), b.sub(dropped, first))
-            cache = _rows(b, cache, b.minimum(kept, room - 1))
+            cache = take_rows(b, cache, b.minimum(kept, room - 1))
         present.append(cache)
+    first = first if unseen == 0 else b.sizes(unseen)
     y, shown = _attend(b, node, q, seen[0], seen[1], start, end, first)
     return [y, *present, shown]
 
