@@ -66,6 +66,11 @@ def grouped(length, held, lengths, *rest, packed=False, added=None, past=None, *
     return single("GroupQueryAttention", *new, *past, *counts, *rest, **options)
 
 
+def placed(length, held, lengths, positions):
+    """The output alone would not show the positions of a prompt, but the rotated keys do."""
+    return grouped(length, held, lengths, *angles(9, 8), fed(positions), do_rotary=1)
+
+
 def with_narrow_cache(dtype, bits, scale):
     past = fed(integers(dtype, 2, 2, 5, 2 * bits))
     kind = "PER_TENSOR" if scale.size == 1 else "PER_CHANNEL"
@@ -118,6 +123,10 @@ CASES = {
     "grouped, ragged step": grouped(1, 5, [6, 3], *angles(9, 8), do_rotary=1),
     "grouped, roomy cache": grouped(1, 8, [4, 6]),
     "grouped, second prompt": grouped(3, 4, [7], *angles(9, 8), do_rotary=1, rotary_interleaved=1),
+    "grouped, first positions": placed(3, 0, [3, 3], [[2, 99, 5], [4, 4, -7]]),
+    "grouped, first position": placed(1, 5, [1, 1], [[2], [5]]),
+    "grouped, later positions": placed(3, 2, [5], [[2, 0, 5]]),
+    "grouped, positions of a step": placed(1, 4, [5, 3], [[2], [5]]),
     "grouped, window": grouped(6, 0, [6], local_window_size=2),
     "grouped, bias": grouped(1, 5, [6, 6], None, None, None, data(2, 1, 1, 6)),
     "grouped, another's cache": grouped(3, 5, [5], added=0),

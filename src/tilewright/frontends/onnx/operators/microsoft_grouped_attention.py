@@ -40,6 +40,16 @@ def _grouped_heads(b: Builder, node: OnnxNode) -> list[Node]:
     return [normalised(q, node.optional(14), "q"), normalised(k, node.optional(15), "k"), v]
 
 
+def _positions(b: Builder, node: OnnxNode, length: Size) -> Node:
+    """On a first prompt, which is all the tokens so far, every item counts up from the first."""
+    given = b.cast(node[9], I64)
+    if given.rank != 2 or given.type.count == 1:
+        return given
+    first = b.slice(b.reshape(given, [given.type.count]), 0, 0, 1)
+    is_first_prompt = b.apply(fn.EQ, b.reshape(b.cast(node[6], I64), ()), length)
+    return b.select(is_first_prompt, consecutive(b, first, given.shape[1]), given)
+
+
 def _rotated(b: Builder, node: OnnxNode, x: Node, positions: Node) -> Node:
     """Keys may be fewer than the queries that `positions` are for: there may be none."""
     length = x.shape[2]
@@ -171,7 +181,9 @@ def group_query_attention(b: Builder, node: OnnxNode) -> list[Node | None]:
     elif added != length:
         written = b.maximum(b.sub(end, added), 0)
     if node.flag("do_rotary"):
-        positions = node.optional(9) or consecutive(b, start, length)
+        positions = (
+            _positions(b, node, length) if node.optional(9) else consecutive(b, start, length)
+        )
         q, new[0] = (_rotated(b, node, x, positions) for x in (q, new[0]))
 
     total, held = maximum(node.sizes(6)[0], 0), node[3].shape[2] if node.optional(3) else 0
