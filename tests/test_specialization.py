@@ -158,6 +158,41 @@ def test_a_session_gives_the_peers_answers(name, compiles):
     assert counts[0] == counts[1] <= len(CASES[name][1])
 
 
+MERGED = """(float[b, n, 4] states, float[b, n, 4] cache, float[b, n, 1] mask, bool later) => (y) {
+    keys = If(later) <then_branch = t () => (p) { p = Identity(cache) },
+                      else_branch = e () => (p) { p = Tanh(states) }>
+    y = Mul(keys, mask)
+}"""
+ORDINARY = {
+    "a merged decoder": (
+        MERGED,
+        [
+            {"states": (2, 5, 4), "cache": (2, n, 4), "mask": (2, 5, 1), "later": np.array(n == 5)}
+            for n in (0, 1, 5)
+        ],
+    ),
+    "one name for all that varies": (
+        "(float[None, None] x, float[None, None] z) => (y) { y = Add(x, z) }",
+        [{"x": (2, 5), "z": (2, 5)}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_a_session_is_ready_for_its_ordinary_calls(name, compiles):
+    source = parse(ORDINARY[name][0])
+    session = tw.InferenceSession(source.SerializeToString())
+    for given in ORDINARY[name][1]:
+        feed = {k: weights(*x) if isinstance(x, tuple) else x for k, x in given.items()}
+        assert_close(*session.run(None, feed), *run_peer(source, feed))
+    assert len(compiles) == 1
+    declared = [
+        [x.dim_param or x.dim_value for x in y.type.tensor_type.shape.dim]
+        for y in source.graph.input
+    ]
+    assert [x.shape for x in session.get_inputs()] == declared
+
+
 def test_compile_is_strict_by_default_and_never_lists_an_initialiser():
     with pytest.raises(tw.InputError, match="strict=False"):
         tw.compile(parse(APART.format("n")))(weights(5, 7))

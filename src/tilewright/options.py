@@ -1,5 +1,6 @@
 """The options that every door to the compiler takes, checked and in one record."""
 
+import hashlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,19 @@ StatePairs: TypeAlias = Mapping[str, str] | Literal["auto"]
 
 
 @dataclass(frozen=True)
+class Weight:
+    """A tensor as ONNX stores it."""
+
+    element_type: int
+    shape: tuple[int, ...]
+    data: bytes
+
+    def __repr__(self) -> str:
+        """It is part of the cache's key."""
+        return f"Weight({self.element_type}, {self.shape}, {hashlib.sha256(self.data).hexdigest()})"
+
+
+@dataclass(frozen=True)
 class Options:
     """All that decides a model's code, beside its source and the machine."""
 
@@ -33,6 +47,8 @@ class Options:
     strict: bool = True
     data_folder: str | None = None
     """Where ONNX external data lies, if not beside the model."""
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    """By name, what an ONNX model takes in place of its own."""
 
     @classmethod
     def checked(

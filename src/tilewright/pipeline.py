@@ -22,6 +22,7 @@ from tilewright.codegen.machine import emit_assembly, emit_unit
 from tilewright.codegen.units import Units
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node
+from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.ir.verifier import MalformedGraphError, verify
 from tilewright.kernels.task import Launch
@@ -183,13 +184,15 @@ class Compiled:
             guards=self.program.guards,
             constants=tuple(weights[at : at + size] for at, size in extents.items()),
             indirect=self._indirect,
+            launches=tuple((x.function, labels_of(node.sources)) for node, x in self.launched),
         )
 
     @cached_property
     def launched(self) -> list[tuple[Node, Launch]]:
         """Each launch's node and unit, in the order of the launches' numbers."""
         for step in self.schedule.launches():
-            self._units.add(step)
+            if step not in self._units.launches:
+                self._units.add(step)
         return [(step.node, launch) for step, launch in self._units.launches.items()]
 
 

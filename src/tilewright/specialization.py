@@ -35,7 +35,8 @@ def generate(program: Program, options: Options, indirect: bool = False) -> Exec
 
 def settings_of(options: Options) -> str:
     """All that decides the code, but for the model."""
-    host = cpu.host_architecture(), cpu.host_system(), sorted(cpu.host_features())
+    features = sorted(cpu.host_features()) if options.target == "host" else ()
+    host = cpu.host_architecture(), cpu.host_system(), features
     return repr((replace(options, data_folder=None), host))
 
 

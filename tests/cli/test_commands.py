@@ -116,12 +116,30 @@ def test_bench_beside_a_peer(tilewright):
     assert "onnxruntime: " in tilewright(f"bench m.onnx {SHAPE} --vs onnxruntime --rounds 1")
 
 
-def test_profile(tilewright, tmp_path):
-    table = tilewright(f"bench m.onnx {SHAPE} --profile --trace trace.json")
-    assert re.search(r"GFLOP/s.* nodes\n", table)
+@pytest.mark.parametrize("model", ["m.onnx", "m.tw"])
+def test_profile(tilewright, tmp_path, model):
+    tilewright("compile m.onnx -o m.tw")
+    table = tilewright(f"bench {model} {SHAPE} --profile --trace trace.json")
+    assert bool(re.search(r"GFLOP/s.* nodes\n", table)) == (model == "m.onnx")
     assert re.search(r"^transpose_1 .* turn$", table, re.MULTILINE)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {event["name"] for event in events} == {"attention_0", "transpose_1"}
+
+
+def test_kernels_are_named_by_the_modules_that_pytorch_records(tilewright, tmp_path):
+    source = attention_model()
+    for node in source.graph.node:
+        module = "block.out" if node.name == "turn" else "block.attention"
+        scopes = repr(["", "block", module, node.name])
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    onnx.save(source, "m.onnx")
+    tilewright("compile m.onnx -o m.tw")
+    for command in "explain m.onnx", f"bench m.tw {SHAPE} --profile":
+        assert re.search(r"^attention_0 .* block.attention$", tilewright(command), re.MULTILINE)
+    attention, transpose = json.loads(tilewright("explain m.onnx --json"))["kernels"]
+    assert (attention["modules"], transpose["sources"]) == (["block.attention"], ["turn"])
+    tilewright("explain m.onnx --html page.html")
+    assert "block.out: turn" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,14 @@ from onnxruntime import InferenceSession, IOBinding
 from onnxruntime import OrtValue as Value
 
 import tilewright as tw
+from tilewright.runtime.cpu import host_architecture
 
 MODEL = onnx.parser.parse_model("""
 <ir_version: 7, opset_import: ["": 13]> g (float[2] x) => (float[2] y) { y = Add(x, x) }
+""").SerializeToString()
+WEIGHTED = onnx.parser.parse_model("""
+<ir_version: 7, opset_import: ["": 13]>
+g (float[2] x) => (float[2] y) <float[2] w = {0, 0}> { y = Add(x, w) }
 """).SerializeToString()
 X = np.float32([1, 2])
 
@@ -60,10 +65,22 @@ def main(folder):
     assert InferenceSession(MODEL, options).run(None, {"x": X})[0].tolist() == [2, 4]
     assert onnx.load(options.optimized_model_filepath).graph.output[0].name == "y"
 
-    tw.replace_onnxruntime(precision=16)
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.NoSuchFile):
+        InferenceSession(Path(folder, "absent.onnx"))
+
+    options, weight = onnxruntime.SessionOptions(), Value.ortvalue_from_numpy(X * 10)
+    options.add_initializer("w", weight)
+    assert InferenceSession(WEIGHTED, options).run(None, {"x": X})[0].tolist() == [11, 22]
+
+    ours, foreign = ("x86-64-avx2", "aarch64-neon")[:: 1 if "x86" in host_architecture() else -1]
+    with pytest.raises(tw.Error, match=foreign):
+        tw.replace_onnxruntime(target=foreign)
+    tw.replace_onnxruntime(precision=16, target=ours, mapped=True)
     with mock.patch("tilewright.compiler.compile_source") as compile:
         Subclass(), InferenceSession(MODEL, precision=8), tw.InferenceSession(MODEL)
-    assert [call.args[1].precision for call in compile.call_args_list] == [16, 8, 32]
+    calls = [(x.args[1].precision, x.args[1].target, x.kwargs) for x in compile.call_args_list]
+    shared, owned = {"mapped": True}, {"mapped": False}
+    assert calls == [(16, ours, shared), (8, ours, shared), (32, "host", owned)]
 
 
 def test_every_way_of_opening_a_session_is_replaced(tmp_path):

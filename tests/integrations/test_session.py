@@ -5,6 +5,7 @@ import pickle
 import queue
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 
 import tilewright as tw
 from tests.support import assert_close
+from tilewright.integrations.session import ModelMetadata
 
 TEXT = """
 <ir_version: 7, opset_import: ["": 13]>
@@ -32,6 +34,7 @@ FEED = {"x": np.arange(6, dtype=np.float32).reshape(2, 3), "ids": np.arange(4)}
 def path(tmp_path_factory):
     model = onnx.parser.parse_model(TEXT)
     onnx.helper.set_model_props(model, {"sample_rate": "22050", "voice": "ünï"})
+    model.producer_name, model.doc_string, model.model_version = "a test", "It mixes.", 3
     path = tmp_path_factory.mktemp("session") / "m.onnx"
     onnx.save(model, path)
     tw.compile(path).save(path.with_suffix(".tw"))
@@ -42,7 +45,7 @@ def described(session):
     return (
         [(x.name, x.type, x.shape) for x in session.get_inputs()],
         [(x.name, x.type, x.shape) for x in session.get_outputs()],
-        session.get_modelmeta().custom_metadata_map,
+        [getattr(session.get_modelmeta(), x.name) for x in fields(ModelMetadata)],
         session.get_providers(),
         session.get_provider_options(),
     )
@@ -55,7 +58,7 @@ def test_every_source_answers_as_onnx_runtime_does(path, source):
     theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     ours = tw.InferenceSession(source(path), providers=["CPUExecutionProvider"])
     assert described(ours) == described(theirs)
-    for names in (None, [], ["chosen"], ["chosen", "y"], ("y",)):
+    for names in (None, [], ["chosen"], ["chosen", "y"], ("y",), {"y": 0}.keys()):
         results = ours.run(names, FEED)
         assert isinstance(results, list)
         for actual, expected in zip(results, theirs.run(names, FEED), strict=True):
@@ -104,6 +107,23 @@ def test_other_providers_and_run_options_are_accepted(path):
     options.terminate = True
     with pytest.raises(tw.Error, match="terminate"):
         session.run(None, FEED, options)
+
+
+def test_no_keyword_is_dropped_in_silence(path):
+    with pytest.raises(tw.Error, match="'precison': did you mean 'precision'"):
+        tw.InferenceSession(path, precison=8)
+    with pytest.warns(UserWarning, match="'threads', so it has no effect"):
+        tw.InferenceSession(path, threads=2)
+
+
+def test_outputs_have_their_declared_shapes():
+    text = """g (float[past, 3] p, float[new, 3] x, int64[2] shape)
+            => (float[total, 3] y, float[?, 6] z, float[?, wide] n, float[?, 3] m) {
+        y = Concat<axis = 0>(p, x)  z = Reshape(x, shape)  n = Neg(x)  m = Concat<axis = 0>(x, p)
+    }"""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    ours, theirs = (x.InferenceSession(model.SerializeToString()) for x in (tw, onnxruntime))
+    assert described(ours) == described(theirs)
 
 
 def test_bad_calls_name_their_cause(path):

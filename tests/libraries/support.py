@@ -10,6 +10,7 @@ import onnxruntime
 import tilewright as tw
 import tilewright.pipeline
 from tilewright.compiler import compile_source
+from tilewright.specialization import VariantBuilder
 
 
 def ours_and_theirs(program, *arguments):
@@ -24,9 +25,11 @@ def _replaced(program, arguments):
     gc.freeze()
     tw.replace_onnxruntime()
     refusing = mock.Mock(side_effect=AssertionError("ONNX Runtime was given a model"))
+    late = mock.Mock(side_effect=AssertionError("a call had to wait for a compile"))
     with (
         mock.patch.object(onnxruntime.capi._pybind_state, "InferenceSession", refusing),
         mock.patch("tilewright.compiler.compile_source", wraps=compile_source) as compile,
+        mock.patch.object(VariantBuilder, "__call__", late),
     ):
         results = program(*arguments)
     assert compile.called

@@ -1,6 +1,7 @@
 """`tilewright bench`."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -42,13 +43,15 @@ def bench(
     options.refuse_overwriting(model, inputs, trace)
     count = thread_count(threads)
     settings = options.settings(target, shape, function, optimize, precision, only, state)
-    if profile or trace:
-        _profile(model, settings, inputs, trace, count)
-        return
     is_saved = model.suffix == ".tw"
     if is_saved and (precision is not None or only or state):
         raise Error(f"{model} is already compiled, so it takes no options of the compiler")
-    chosen = {name: x for name, x in vars(settings).items() if name != "data_folder"}
+    if profile or trace:
+        _profile(model, settings, options.parse_shapes(shape), inputs, trace, count)
+        return
+    chosen = {
+        name: x for name, x in vars(settings).items() if name not in ("data_folder", "weights")
+    }
     entrants = [Entrant("tilewright", chosen), *map(Entrant, vs or ())]
     if settings.precision != FULL_PRECISION:
         entrants.append(Entrant("tilewright", {**chosen, "precision": None}))
@@ -72,18 +75,34 @@ def bench(
 
 
 def _profile(
-    model: Path, settings: Options, inputs: Path | None, trace: Path | None, threads: int
+    model: Path,
+    settings: Options,
+    shapes: Mapping[str, tuple[int, ...]],
+    inputs: Path | None,
+    trace: Path | None,
+    threads: int,
 ) -> None:
     from tilewright.pipeline import lower
     from tilewright.timing import limits
-    from tilewright.timing.profile import by_kernel, chrome_trace, typical_run
+    from tilewright.timing.profile import (
+        by_kernel,
+        chrome_trace,
+        costs,
+        typical_run,
+        with_chief_sources,
+    )
 
     with working(f"Profiling {model}"):
-        compiled = lower(*options.read_program(model, settings))
-        feed = options.make_feed(compiled.executable.inputs, inputs, {})
-        run = typical_run(compiled, feed, threads)
+        if model.suffix == ".tw":
+            executable, compiled = tilewright.load(model)._executable, None
+            executable.require_tensors("a profile")
+        else:
+            compiled = lower(*options.read_program(model, settings))
+            executable = with_chief_sources(compiled)
+        feed = options.make_feed(executable.inputs, inputs, {} if compiled else shapes)
+        run = typical_run(executable, feed, threads)
         flops, bandwidth = limits.peak_flops(threads), limits.peak_bandwidth(threads)
-    rows = by_kernel(compiled, feed, run)
+    rows = by_kernel(executable, run, costs(compiled, feed) if compiled else ())
     total = sum(row.seconds for row in rows)
     say(f"{options.describe(feed)}, {threads} threads: {total * 1e3:.3f} ms in kernels")
     say(f"Measured limits: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s from memory\n")
@@ -91,16 +110,19 @@ def _profile(
     for row in rows:
         seconds = max(row.seconds, 1e-9)  # A launch can be shorter than the clock's tick.
         computed, moved = row.flops / seconds, row.bytes / seconds
+        rates = {
+            " GFLOP/s": f"{computed / 1e9:.1f}",
+            " of peak": f"{computed / flops:.0%}",
+            " GB/s": f"{moved / 1e9:.1f}",
+            " of RAM": f"{moved / bandwidth:.0%}" if moved <= bandwidth else "cached",
+        }
         table.append(
             {
                 "kernel": row.name,
                 " launches": row.launches,
                 " ms": f"{row.seconds * 1e3:.3f}",
                 " share": f"{seconds / max(total, seconds):.1%}",
-                " GFLOP/s": f"{computed / 1e9:.1f}",
-                " of peak": f"{computed / flops:.0%}",
-                " GB/s": f"{moved / 1e9:.1f}",
-                " of RAM": f"{moved / bandwidth:.0%}" if moved <= bandwidth else "cached",
+                **(rates if compiled else {}),
                 " idle": f"{row.waiting / seconds:.0%}",
                 "nodes": name_some(row.sources),
             }
@@ -108,4 +130,4 @@ def _profile(
     if table:
         show_table(list(table[0]), [list(cells.values()) for cells in table])
     if trace:
-        write_atomically(trace, [json.dumps(chrome_trace(compiled, run)).encode()])
+        write_atomically(trace, [json.dumps(chrome_trace(executable, run)).encode()])

@@ -86,7 +86,7 @@ def _timing(compiled: Compiled, inputs: Path | None, threads: int | None) -> Tim
 
     feed, count = options.make_feed(compiled.executable.inputs, inputs, {}), thread_count(threads)
     seconds = [0.0] * len(compiled.launched)
-    for launch in typical_run(compiled, feed, count):
+    for launch in typical_run(compiled.executable, feed, count):
         seconds[launch.number] += launch.end - launch.start
     return Timing(f"{options.describe(feed)} and threads={count}", seconds)
 

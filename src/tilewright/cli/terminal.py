@@ -33,8 +33,11 @@ def say_wrapped(text: str, indent: int) -> None:
 
 
 def name_some(sources: Sequence[str]) -> str:
-    more = len(sources) - SHOWN_SOURCES
-    return ", ".join(sources[:SHOWN_SOURCES]) + (f" and {more} more" if more > 0 else "")
+    from tilewright.ir.origins import labels_of
+
+    labels = labels_of(sources)
+    more = len(labels) - SHOWN_SOURCES
+    return ", ".join(labels[:SHOWN_SOURCES]) + (f" and {more} more" if more > 0 else "")
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import cached_property
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright.errors import InputError, UnsupportedError
+from tilewright.integrations.ort_errors import NATIVE_MODULE, also
 from tilewright.runtime.abi import DTYPE_CODES
 from tilewright.runtime.arrays import Array
 from tilewright.runtime.dtypes import DType, code_of, dtype_named
@@ -44,7 +47,7 @@ class OrtValue:
         """Reads the same bits as another type, such as bfloat16."""
         dtype = _dtype(onnx_element_type)
         if dtype.itemsize != data.itemsize:
-            raise InputError(f"{data.dtype} cannot be read as {dtype}, whose width differs")
+            raise _misuse(f"{data.dtype} cannot be read as {dtype}, whose width differs")
         return cls(np.asarray(data, order="C").view(dtype))
 
     @classmethod
@@ -64,9 +67,16 @@ class OrtValue:
     def from_dlpack(cls, data: Any, /) -> OrtValue:
         return cls.ortvalue_from_numpy(np.from_dlpack(data))
 
+    @cached_property
+    def _ortvalue(self) -> Any:
+        """What ONNX Runtime reads of one that it is given, as in `add_initializer`."""
+        array = self.numpy()
+        native = import_module(NATIVE_MODULE).OrtValue
+        return native.ortvalue_from_numpy_with_onnx_type(array, code_of(array.dtype))
+
     def numpy(self) -> Array:
         if not isinstance(self._contents, np.ndarray):
-            raise InputError(f"the OrtValue holds a {type(self._contents).__name__}, not a tensor")
+            raise _misuse(f"the OrtValue holds a {type(self._contents).__name__}, not a tensor")
         return self._contents
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -81,7 +91,7 @@ class OrtValue:
     def update_inplace(self, data: Any) -> None:
         mine, new = self.numpy(), np.asarray(data)
         if (new.dtype, new.size) != (mine.dtype, mine.size):
-            raise InputError(f"an OrtValue of {_described(mine)} cannot take {_described(new)}")
+            raise _misuse(f"an OrtValue of {_described(mine)} cannot take {_described(new)}")
         mine[...] = new.reshape(mine.shape)
 
     def data_ptr(self) -> int:
@@ -120,7 +130,7 @@ def contents_of(value: Any) -> Any:
     if isinstance(value, OrtValue):
         return value._contents
     if not hasattr(value, "device_name"):
-        raise InputError(f"an OrtValue is needed, not a {type(value).__name__}")
+        raise _misuse(f"an OrtValue is needed, not a {type(value).__name__}")
     _require_cpu(value.device_name())
     return _array_at(value.data_ptr(), value.element_type(), value.shape())
 
@@ -180,7 +190,7 @@ class IOBinding:
         if buffer_ptr is None:
             self.bind_ortvalue_output(name, None)
         elif element_type is None or shape is None:
-            raise InputError(f"the buffer of output {name!r} needs an element_type and a shape")
+            raise _misuse(f"the buffer of output {name!r} needs an element_type and a shape")
         else:
             self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape)))
 
@@ -208,18 +218,18 @@ class IOBinding:
 
     def _known(self, role: str, name: str) -> str:
         if name not in self._names[role]:
-            raise InputError(f"there is no {role} {name!r}: the model has {self._names[role]}")
+            raise _misuse(f"there is no {role} {name!r}: the model has {self._names[role]}")
         return name
 
     def _run(self, run: Callable[[list[str], Mapping[str, Any]], list[Any]]) -> None:
         if not self._buffers:
-            raise InputError("no output is bound")
+            raise _misuse("no output is bound")
         feed = {name: contents_of(value) for name, value in self._inputs.items()}
         results = dict(zip(self._buffers, run(list(self._buffers), feed), strict=True))
         buffers = {name: contents_of(x) for name, x in self._buffers.items() if x is not None}
         for name, buffer in buffers.items():
             if not _fits(results[name], buffer):
-                raise InputError(
+                raise _misuse(
                     f"output {name!r} is {_described(results[name])}, and cannot be written to "
                     f"its buffer of {_described(buffer)}"
                 )
@@ -228,6 +238,10 @@ class IOBinding:
                 buffers[name][...] = result
             else:
                 self._results[name] = OrtValue(result)
+
+
+def _misuse(problem: str) -> InputError:
+    return also(InputError(problem), "RuntimeError", "ValueError")
 
 
 def _fits(result: Any, buffer: Any) -> bool:
@@ -262,7 +276,7 @@ def _dtype(element_type: Any) -> DType:
 
 def _shape(sizes: Sequence[int]) -> list[int]:
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
-        raise InputError(f"{list(sizes)} is not a shape")
+        raise _misuse(f"{list(sizes)} is not a shape")
     return list(map(int, sizes))
 
 
@@ -272,7 +286,7 @@ def _array_at(address: int, element_type: Any, sizes: Sequence[int]) -> Array:
     if 0 in shape:
         return np.empty(shape, dtype)
     if not address:
-        raise InputError(f"a buffer of {dtype}{shape} has a null pointer")
+        raise _misuse(f"a buffer of {dtype}{shape} has a null pointer")
     interface = {"version": 3, "data": (address, False), "typestr": "|u1"}
     interface["shape"] = (math.prod(shape) * dtype.itemsize,)
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype).reshape(shape)

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from tilewright.errors import Error
 from tilewright.integrations.binding import IOBinding, OrtValue
+from tilewright.integrations.opening import Settings, require_runnable
+from tilewright.integrations.ort_errors import as_ours
 from tilewright.integrations.session import InferenceSession
 from tilewright.options import checked_precision
 
@@ -20,15 +22,21 @@ class ReplacedSession(InferenceSession):
             return super()._load_model()
         # Optimisers make a session only for the file that ONNX Runtime then writes, so it still
         # does that, and the model is compiled if it turns out to be used.
-        self._original(self._model_path or self._model_bytes, self._sess_options, self._providers)
+        with as_ours("optimized_model_filepath"):
+            self._original(
+                self._model_path or self._model_bytes, self._sess_options, self._providers
+            )
 
 
-def replace_onnxruntime(precision: int | None = None) -> None:
+def replace_onnxruntime(
+    precision: int | None = None, *, target: str = "host", mapped: bool = False
+) -> None:
     """Makes every ONNX Runtime session that is opened from now on a Tilewright one.
 
     That includes those of modules that have already imported or subclassed its classes.
     """
-    ReplacedSession._precision = checked_precision(precision)
+    require_runnable(target)
+    ReplacedSession._defaults = Settings(checked_precision(precision), None, target, mapped)
     try:
         from onnxruntime.capi import onnxruntime_inference_collection as home
     except ImportError as error:

@@ -3,23 +3,26 @@
 Names, arguments and results are ONNX Runtime's. Opening a `.tw` file imports no compiler.
 """
 
+import difflib
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from tilewright.errors import Error, InputError
 from tilewright.integrations.binding import IOBinding, OrtValue, contents_of
+from tilewright.integrations.opening import Opened, Settings, is_saved, open_model
+from tilewright.integrations.ort_errors import also, of_loading, of_running
+from tilewright.integrations.ort_options import is_native
 from tilewright.integrations.run_log import RunLog
-from tilewright.options import Options
 from tilewright.runtime.executable import ANY_RANK, Port
-from tilewright.runtime.model import Model, load
+from tilewright.runtime.model import Model
 
 PROVIDER = "CPUExecutionProvider"
-DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_THEIR_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
 
 @dataclass(slots=True)
@@ -52,7 +55,7 @@ class SessionOptions:
 
     def get_session_config_entry(self, key: str) -> str:
         if key not in self._entries:
-            raise Error(f"the options have no entry {key!r}")
+            raise also(Error(f"the options have no entry {key!r}"), "RuntimeError")
         return self._entries[key]
 
 
@@ -67,8 +70,6 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """A compiled model keeps only the custom entries."""
-
     custom_metadata_map: dict[str, str]
     producer_name: str = ""
     graph_name: str = ""
@@ -85,10 +86,10 @@ class InferenceSession:
     Libraries read ONNX Runtime's private attributes too, so those have its names.
     """
 
+    _defaults: ClassVar[Settings] = Settings()
+    _settings = Settings()
     _model_path: str | None = None
     _model_bytes: Any = None
-    _precision: int | None = None
-    _wanted: Sequence[str] | None = None
     _enable_fallback = True
     _run_log: RunLog | None = None
 
@@ -101,56 +102,65 @@ class InferenceSession:
         *,
         precision: int | None = None,
         outputs: Sequence[str] | None = None,
+        target: str | None = None,
+        mapped: bool | None = None,
         **kwargs: object,
     ) -> None:
+        for keyword in kwargs.keys() - _THEIR_KEYWORDS:
+            self._reject(keyword)
         self._sess_options = SessionOptions() if sess_options is None else sess_options
         if not hasattr(self._sess_options, "intra_op_num_threads"):
-            raise Error(f"sess_options must be a SessionOptions, not {sess_options!r:.80}")
+            problem = f"sess_options must be a SessionOptions, not {sess_options!r:.80}"
+            raise also(Error(problem), "TypeError")
         if isinstance(path_or_bytes, str | os.PathLike):
             self._model_path = os.fspath(path_or_bytes)
         else:
             self._model_bytes = path_or_bytes
-        if (precision is not None or outputs is not None) and self._is_saved:
-            raise Error(
-                f"{self._model_path} is already compiled, so it takes no precision or outputs"
-            )
-        self._wanted = outputs
-        self._precision = self._precision if precision is None else precision
+        given = {"precision": precision, "outputs": outputs, "target": target, "mapped": mapped}
+        chosen: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        if is_saved(self._model_path) and (fixed := sorted(chosen.keys() - {"mapped"})):
+            raise Error(f"{self._model_path} is already compiled, so it takes no {fixed[0]}")
+        self._settings = replace(self._defaults, **chosen)
         self.set_providers(providers, provider_options)
         if getattr(self._sess_options, "enable_profiling", False):
             self._run_log = RunLog(self._sess_options.profile_file_prefix)
         self._load_model()
 
-    def _load_model(self) -> None:
-        _ = self._model
+    def _reject(self, keyword: str) -> None:
+        """Libraries pass on whatever they are given, so only a slip of the pen is an error."""
+        problem = f"a session has no keyword {keyword!r}"
+        if near := difflib.get_close_matches(keyword, vars(self._defaults), 1, 0.75):
+            raise also(Error(f"{problem}: did you mean {near[0]!r}?"), "TypeError")
+        warnings.warn(f"{problem}, so it has no effect", stacklevel=3)
 
-    @property
-    def _is_saved(self) -> bool:
-        return Path(self._model_path or "").suffix == ".tw"
+    def _load_model(self) -> None:
+        _ = self._opened
 
     @cached_property
-    def _model(self) -> Model:
+    def _opened(self) -> Opened:
         """Lazy for a subclass's instance that ONNX Runtime made before it was replaced."""
         source = self._model_bytes if self._model_path is None else self._model_path
-        threads = self._sess_options.intra_op_num_threads or None
-        if self._is_saved:
-            return load(source, threads=threads)
-        from tilewright.compiler import compile_source
-
-        options = Options.checked(precision=self._precision, outputs=self._wanted, strict=False)
-        return compile_source(source, replace(options, data_folder=self._data_folder()), threads)
-
-    def _data_folder(self) -> str | None:
         try:
-            return os.path.abspath(self._sess_options.get_session_config_entry(DATA_FOLDER))
-        except (AttributeError, Error, RuntimeError):  # The last is ONNX Runtime's own.
-            return None
+            return open_model(source, self._sess_options, self._settings)
+        except Error as error:
+            of_loading(error, source)
+            raise
+
+    @property
+    def _model(self) -> Model:
+        return self._opened.model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_model": self._model, "_model_bytes": None, "_run_log": None}
+        options = self._sess_options
+        if is_native(options, "SessionOptions"):  # Those do not pickle.
+            options = SessionOptions(options.intra_op_num_threads)
+        kept = {"_opened": self._opened, "_sess_options": options}
+        return {**vars(self), **kept, "_model_bytes": None, "_run_log": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_model" in state:  # From version 0.1 or 0.2.
+            self._opened = Opened(vars(self).pop("_model"))
         if "_options" in state:  # From version 0.1.
             self._sess_options = vars(self).pop("_options")
             InferenceSession.set_providers(self)
@@ -159,33 +169,34 @@ class InferenceSession:
 
     def run(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs in that order, or all of them."""
-        return self._outputs_for(output_names, input_feed, run_options)
+        return self._outputs_for(output_names, input_feed, run_options, adapted=True)
 
     def run_with_ort_values(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_dict_ort_values: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[OrtValue]:
         feed = {name: contents_of(value) for name, value in input_dict_ort_values.items()}
-        return list(map(OrtValue, self._outputs_for(output_names, feed, run_options)))
+        return list(map(OrtValue, self._outputs_for(output_names, feed, run_options, adapted=True)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         if not isinstance(iobinding, IOBinding):
-            raise InputError("the binding must come from this session's io_binding()")
-        iobinding._run(lambda names, feed: self._outputs_for(names, feed, run_options))
+            problem = "the binding must come from this session's io_binding()"
+            raise also(InputError(problem), "ValueError")
+        iobinding._run(lambda names, feed: self._outputs_for(names, feed, run_options, bound=True))
 
     def run_async(
         self,
-        output_names: Sequence[str] | None,
+        output_names: Iterable[str] | None,
         input_feed: Mapping[str, Any],
         callback: Callable[[list[Any], Any, str], object],
         user_data: Any,
@@ -203,38 +214,66 @@ class InferenceSession:
         threading.Thread(target=work, args=[dict(input_feed)]).start()
 
     def _outputs_for(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: Any
+        self,
+        names: Iterable[str] | None,
+        feed: Mapping[str, Any],
+        options: Any,
+        *,
+        adapted: bool = False,
+        bound: bool = False,
     ) -> list[Any]:
-        """Apart from `run`, which subclasses wrap."""
-        if isinstance(names, str) or not isinstance(names, Sequence | None):
-            raise InputError(f"output_names must be a list or None, not {names!r:.80}")
-        if getattr(options, "terminate", False):
-            raise Error("the run was not started, as run_options.terminate is set")
-        if self._run_log:
-            with self._run_log.recording("model_run"):
-                results = self._model.run(feed)
-        else:
-            results = self._model.run(feed)
+        """Apart from `run`, which subclasses wrap. Not every kind of call takes LoRA adapters."""
+        if type(names) is not list and names is not None:
+            names = _listed(names)
+        try:
+            if self._run_log:
+                with self._run_log.recording("model_run"):
+                    results = self._opened.run(feed, options, adapted)
+            else:
+                results = self._opened.run(feed, options, adapted)
+        except Error as error:
+            if bound:
+                also(error, "RuntimeError")
+            of_running(error, self._model._interface, feed)
+            raise
         try:
             return [results[name] for name in names or results]
         except (KeyError, TypeError):
-            raise InputError(
-                f"the outputs {names!r} are not all among the model's {list(results)}"
-            ) from None
+            problem = f"the outputs {names!r} are not all among the model's {list(results)}"
+            raise also(InputError(problem), "InvalidArgument") from None
 
     # The model
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model._interface.callers_inputs))
+        return [self._node_arg(x) for x in self._model._interface.callers_inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model._interface.callers_outputs))
+        interface = self._model._interface
+        declared = dict(interface.statement.output_shapes)
+        return [self._node_arg(x, declared.get(x.spec.name)) for x in interface.callers_outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(map(_node_arg, self._model._interface.initializers))
+        return [self._node_arg(x) for x in self._model._interface.initializers]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(self._model.metadata)
+        return ModelMetadata(self._model.metadata, **dict(self._model._interface.statement.fields))
+
+    def _node_arg(self, port: Port, declared: Sequence[int | str | None] | None = None) -> NodeArg:
+        """Only a tensor of known rank has sizes. A number that is known beats a declared size."""
+        if "seq(" in port.type or "map(" in port.type:
+            return NodeArg(port.spec.name, port.type, [])
+        sizes = [None if "?" in str(size) else size for size in port.spec.shape]
+        if port.spec.shape == ANY_RANK:
+            sizes = list(declared or ())
+        elif declared and len(declared) == len(sizes):
+            pairs = zip(sizes, declared, strict=True)
+            sizes = [self._merged(inferred, stated) for inferred, stated in pairs]
+        fixed = self._opened.fixed_sizes
+        return NodeArg(port.spec.name, port.type, [fixed.get(str(x), x) for x in sizes])
+
+    def _merged(self, inferred: int | str | None, declared: int | str | None) -> int | str | None:
+        is_plain = inferred in self._opened.size_names
+        return inferred if isinstance(inferred, int) or (is_plain and not declared) else declared
 
     # Settings
 
@@ -266,8 +305,8 @@ class InferenceSession:
         return log.write() if log else ""
 
 
-def _node_arg(port: Port) -> NodeArg:
-    """Only a tensor of known rank has sizes."""
-    has_sizes = port.spec.shape != ANY_RANK and "seq(" not in port.type and "map(" not in port.type
-    shape = [None if "?" in str(size) else size for size in port.spec.shape if has_sizes]
-    return NodeArg(port.spec.name, port.type, shape)
+def _listed(names: object) -> list[str]:
+    if isinstance(names, str | bytes | Mapping) or not isinstance(names, Iterable):
+        problem = f"output_names must be a list or None, not {names!r:.80}"
+        raise also(InputError(problem), "TypeError")
+    return list(names)

@@ -1,4 +1,7 @@
-"""Traces sizes and indices back to a model's inputs, so that an error can say what to change."""
+"""Where things came from in a model, so that an error or a report can say what to change.
+
+Nodes are traced back to the modules that held them, and sizes and indices to the inputs.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -10,6 +13,31 @@ from tilewright.ir.sizes import Expr, Size, Symbol, known_le, symbols_in
 from tilewright.records import record
 
 MOST_LISTED = 4
+
+
+class _NameInModule(str):
+    """Passes hand a node's sources on as they are, so each name brings its module along."""
+
+    module: str
+
+
+def in_module(name: str, module: str) -> str:
+    """A source node's name, which knows the path of its module, such as `layers.0.mlp`."""
+    if not module:
+        return name
+    source = _NameInModule(name)
+    source.module = module
+    return source
+
+
+def module_of(source: str) -> str:
+    """Empty if the model does not say."""
+    return source.module if isinstance(source, _NameInModule) else ""
+
+
+def labels_of(sources: Iterable[str]) -> tuple[str, ...]:
+    """What people know these nodes as: each one's module, or else its name."""
+    return tuple(dict.fromkeys(module_of(source) or source for source in sources))
 
 
 class Origin(NamedTuple):

@@ -16,6 +16,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F64, FLOATS, Array
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.interpreter import interpret
+from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.passes.context import Context
 from tilewright.pipeline import Compiled, pass_names, run_passes
@@ -134,7 +135,7 @@ def _kernel_results(
     expected = interpret(exposed, inputs, wide=True).values()
     for result, *arrays in zip(graph.outputs, actual, expected, strict=True):
         (producer,) = result.operands
-        sources = ", ".join(producer.sources)
+        sources = ", ".join(labels_of(producer.sources))
         yield (
             f"kernel {names.get(producer, producer.op.name)} (from {sources})",
             arrays[0],

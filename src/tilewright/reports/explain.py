@@ -9,6 +9,7 @@ from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Composite, Conv
 from tilewright.ir.dtypes import short_name
 from tilewright.ir.graph import Graph, Node, Sources
+from tilewright.ir.origins import module_of
 from tilewright.ir.program import Program
 from tilewright.ir.scaled import ScaledAttention, ScaledMatMul
 from tilewright.options import Options, Shapes, StatePairs
@@ -38,6 +39,8 @@ class KernelReport:
     """The size of its operands and results."""
     reads: tuple[int, ...]
     """The positions of the launches whose results it reads."""
+    modules: tuple[str, ...] = ()
+    """The paths of the modules that its sources lie in, if PyTorch's exporter has recorded them."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,9 @@ def _describe(node: Node, name: str, places: dict[Node, int]) -> KernelReport:
         dtype = str(products[0].op.format)
     reads = sorted({places[x] for x in map(_producer, node.operands) if x in places})
     flops, nbytes = (size if isinstance(size, int) else str(size) for size in cost_of(body))
-    return KernelReport(name, node.op.kind, chief_sources(node), dtype, flops, nbytes, tuple(reads))
+    sources = chief_sources(node)
+    modules = tuple(dict.fromkeys(filter(None, map(module_of, sources))))
+    return KernelReport(name, node.op.kind, sources, dtype, flops, nbytes, tuple(reads), modules)
 
 
 def _producer(node: Node) -> Node:

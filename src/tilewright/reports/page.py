@@ -10,6 +10,7 @@ from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
+from tilewright.ir.origins import labels_of, module_of
 from tilewright.passes.context import Remark
 from tilewright.records import record
 from tilewright.reports.explain import KernelReport, Report
@@ -141,12 +142,15 @@ def _amount(size: int | str, unit: str) -> str:
 
 
 def _names(sources: Iterable[str]) -> _Markup:
-    return _tag("span.names", *(_tag("code", name) for name in sources))
+    texts = (f"{module_of(x)}: {x}" if module_of(x) else x for x in sources)
+    return _tag("span.names", *(_tag("code", text) for text in texts))
 
 
 def _gist(sources: Sequence[str]) -> list[_Markup]:
     """The names, led by the deepest scope that most of them share, which is said once."""
-    scopes = Counter(name[: x.end()] for name in sources for x in re.finditer("/", name))
+    separator = r"\." if any(map(module_of, sources)) else "/"
+    sources = labels_of(sources)
+    scopes = Counter(name[: x.end()] for name in sources for x in re.finditer(separator, name))
     scope = max((x for x, n in scopes.items() if 2 * n > len(sources)), key=len, default="")
     ordered = sorted(sources, key=lambda name: not name.startswith(scope))
     names = ", ".join(name.removeprefix(scope) for name in ordered)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.runtime.dtypes import dtype_named
 from tilewright.runtime.edges import Edge
-from tilewright.runtime.executable import Interface, Port, TensorSpec
+from tilewright.runtime.executable import Interface, Port, Statement, TensorSpec
 from tilewright.runtime.guards import Guard
 from tilewright.runtime.state import Room, State
 
@@ -26,6 +26,14 @@ def decode(item: Any) -> Any:
         return item
     if "kind" not in item:
         return TensorSpec(item["name"], dtype_named(item["dtype"]), tuple(item["shape"]))
-    kinds = (Interface, Port, State, Room, *Edge.__subclasses__(), *Guard.__subclasses__())
+    kinds = (
+        Interface,
+        Port,
+        State,
+        Room,
+        Statement,
+        *Edge.__subclasses__(),
+        *Guard.__subclasses__(),
+    )
     kind = {x.__name__: x for x in kinds}[item["kind"]]
     return kind(**{name: decode(x) for name, x in item.items() if name != "kind"})

@@ -36,6 +36,17 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Statement:
+    """What an ONNX file says of itself, which a session repeats."""
+
+    fields: tuple[tuple[str, Any], ...] = ()
+    """Those of ONNX Runtime's `ModelMetadata`, by name."""
+    output_shapes: tuple[tuple[str, tuple[int | str | None, ...]], ...] = ()
+    weights: tuple[str, ...] = ()
+    """The names under which a session's options may replace one."""
+
+
+@dataclass(frozen=True)
 class Interface:
     """What a caller passes and gets. The ports' tensors are those of the code, in order."""
 
@@ -47,6 +58,7 @@ class Interface:
     """The strings that the model mentions. A string's code is its position."""
     state: tuple[State, ...] = ()
     """What a stream feeds back. Its tensors are among the ports, but no caller sees them."""
+    statement: Statement = Statement()
 
     @property
     def callers_inputs(self) -> tuple[Port, ...]:
@@ -83,6 +95,8 @@ class Executable:
     """A view of each constant, for variants to share. Code that has no variants lists none."""
     indirect: bool = False
     """Whether the entry takes a table of the addresses of `constants`, in place of `weights`."""
+    launches: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """For profiles: each one's kernel, and the parts of the model that it computes."""
 
     @property
     def objects(self) -> tuple[bytes, ...]:

@@ -119,6 +119,7 @@ def _describe(executable: Executable, weights: _WeightsArea) -> dict[str, Any]:
         "guards": encode(executable.guards),
         "constants": list(map(weights.extent, executable.constants)),
         "indirect": executable.indirect,
+        "launches": executable.launches,
     }
 
 
@@ -149,6 +150,7 @@ def _parse(whole: Bytes, label: str) -> Compilation:
             guards=decode(item.get("guards", [])),
             constants=tuple(weights[at : at + size] for at, size in item.get("constants", [])),
             indirect=item.get("indirect", False),
+            launches=decode(item.get("launches", [])),
         )
 
     try:

@@ -1,16 +1,18 @@
 """Where the time of a run goes, by kernel."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Sources
 from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.ops import Kernel
+from tilewright.ir.origins import labels_of
 from tilewright.ir.sizes import Size, substitute
 from tilewright.pipeline import Compiled
 from tilewright.reports.costs import chief_sources, cost_of
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.profile import Launch, profile
 
@@ -32,9 +34,11 @@ class KernelTime:
     bytes: int = 0
 
 
-def typical_run(compiled: Compiled, feed: Mapping[str, Array], threads: int | None) -> list[Launch]:
+def typical_run(
+    executable: Executable, feed: Mapping[str, Array], threads: int | None
+) -> list[Launch]:
     """Of several runs, the one that took the median time."""
-    model = Model(compiled.executable, threads)
+    model = Model(executable, threads)
     runs = [profile(model, feed) for _ in range(RUNS)]
     return sorted(runs, key=lambda run: run[-1].end if run else 0)[RUNS // 2]
 
@@ -54,40 +58,42 @@ def costs(compiled: Compiled, feed: Mapping[str, Array]) -> list[tuple[int, int]
 
 
 def by_kernel(
-    compiled: Compiled, feed: Mapping[str, Array], run: Sequence[Launch]
+    executable: Executable, run: Sequence[Launch], cost: Sequence[tuple[int, int]] = ()
 ) -> list[KernelTime]:
-    """The slowest first."""
-    cost = costs(compiled, feed)
+    """The slowest first. `cost` is that of each launch, if it is known."""
     rows: dict[str, KernelTime] = {}
     for launch in run:
-        node, code = compiled.launched[launch.number]
-        if code.function not in rows:
-            rows[code.function] = KernelTime(code.function, chief_sources(node))
-        row = rows[code.function]
+        name, sources = _described(executable, launch)
+        row = rows.setdefault(name, KernelTime(name, sources))
         row.launches += 1
         row.seconds += launch.end - launch.start
         row.waiting += launch.end - launch.start - sum(launch.busy) / len(launch.busy)
-        row.flops += cost[launch.number][0]
-        row.bytes += cost[launch.number][1]
+        if cost:
+            row.flops += cost[launch.number][0]
+            row.bytes += cost[launch.number][1]
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def chrome_trace(compiled: Compiled, run: Sequence[Launch]) -> dict[str, Any]:
+def chrome_trace(executable: Executable, run: Sequence[Launch]) -> dict[str, Any]:
     """A track for each thread, which shows its busy time from the start of each launch."""
     events = []
     for launch in run:
-        node, code = compiled.launched[launch.number]
+        name, sources = _described(executable, launch)
+        details = {"tasks": launch.tasks, "sources": sources}
         for thread, busy in enumerate(launch.busy):
             times = {"ts": launch.start * 1e6, "dur": busy * 1e6}
-            details = {"tasks": launch.tasks, "sources": node.sources}
-            events.append(
-                {
-                    "name": code.function,
-                    "ph": "X",
-                    "pid": 0,
-                    "tid": thread,
-                    **times,
-                    "args": details,
-                }
-            )
+            place = {"pid": 0, "tid": thread}
+            events.append({"name": name, "ph": "X", **place, **times, "args": details})
     return {"traceEvents": events}
+
+
+def with_chief_sources(compiled: Compiled) -> Executable:
+    """Its code, with the costliest nodes named first."""
+    named = ((code.function, labels_of(chief_sources(node))) for node, code in compiled.launched)
+    return replace(compiled.executable, launches=tuple(named))
+
+
+def _described(executable: Executable, launch: Launch) -> tuple[str, Sources]:
+    """Files of versions 1 and 2 do not describe their launches."""
+    launches = executable.launches
+    return launches[launch.number] if launches else (f"launch_{launch.number}", ())

@@ -18,7 +18,9 @@ from tilewright.frontends.onnx.coverage import Definitions, opsets_of
 from tilewright.frontends.onnx.files import ModelFile
 from tilewright.frontends.onnx.node import Model
 from tilewright.frontends.onnx.ports import Inputs, declaration, hinted_port, outputs_of
+from tilewright.frontends.onnx.reach import needed, occasions
 from tilewright.frontends.onnx.scope import GraphScope
+from tilewright.frontends.onnx.statement import statement_of
 from tilewright.frontends.onnx.values import Value
 from tilewright.frontends.outputs import pairs_of, subscripted, wanted_with_state
 from tilewright.frontends.values import CallNeededError, ValuesNeededError
@@ -48,7 +50,8 @@ class Reader:
     """
 
     def __init__(self, source: Source, options: Options, copy: bool = False) -> None:
-        self._file, self._options = ModelFile(source, options.data_folder), options
+        self._file = ModelFile(source, options.data_folder, options.weights)
+        self._options = options
         with located(self._file.label):
             expect(
                 options.function is None,
@@ -72,8 +75,13 @@ class Reader:
             )
             self._pairs = pairs_of(options.state, list(self._declared), outputs)
             self._wanted = wanted_with_state(options.outputs, self._pairs, outputs, inner)
-            self._nodes = _needed(graph, {*self._wanted}) if options.outputs else graph.node
+            self._nodes = needed(graph, {*self._wanted}) if options.outputs else graph.node
             self._definitions.require_all(self._nodes, opsets_of(self._proto))
+            whole = {name for name, subscript in self._wanted.items() if not subscript}
+            self._statement = statement_of(self._proto, whole)
+            # A stream settles its state's sizes by their names.
+            is_loose = not (options.strict or self._pairs)
+            self._occasions = occasions(self._nodes, self._declared) if is_loose else None
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -87,6 +95,7 @@ class Reader:
             tuple(x.port(name) for name, x in self._declared.items()),
             tuple(map(hinted_port, outputs)),
             tuple(x.port(name) for name, x in self._initializers.items()),
+            statement=self._statement,
         )
 
     def program(self, call: Call | None = None, failures: Sequence[Failure] = ()) -> Program:
@@ -96,7 +105,9 @@ class Reader:
         with located(self._file.label):
             verdicts, first_error = next_verdicts(failures), None
             while True:
-                assumed = Assumptions(call, failures, verdicts, self._options.strict)
+                assumed = Assumptions(
+                    call, failures, verdicts, self._options.strict, self._occasions
+                )
                 try:
                     return self._read(assumed, deciding)
                 except CallNeededError as error:
@@ -134,7 +145,13 @@ class Reader:
         expect(len(tensors) == len(cut), "outputs: only a tensor of numbers takes an index")
         outputs, ports = outputs_of(b, results | subscripted(b, tensors, self._wanted))
         initializers = tuple(x.port(name) for name, x in self._initializers.items())
-        interface = Interface((*inputs.ports,), (*ports,), initializers, (*model.vocabulary,))
+        interface = Interface(
+            (*inputs.ports,),
+            (*ports,),
+            initializers,
+            (*model.vocabulary,),
+            statement=self._statement,
+        )
         return Program(
             b.finish(*outputs.values()),
             inputs.types,
@@ -159,21 +176,3 @@ def _compiled_in(
         with located(f"input '{name}'"):
             b.conform(tensor, value.shape)
         yield name, b.constant(value.copy())
-
-
-def _needed(graph: onnx.GraphProto, wanted: set[str]) -> list[onnx.NodeProto]:
-    """The nodes that the wanted values depend on, in their order."""
-    producers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
-    found, pending = set(), [producers[name] for name in wanted if name in producers]
-    while pending:
-        if (place := pending.pop()) not in found:
-            found.add(place)
-            pending += [producers[x] for x in _names_read(graph.node[place]) if x in producers]
-    return [graph.node[place] for place in sorted(found)]
-
-
-def _names_read(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for subgraph in (x.g for x in node.attribute if x.HasField("g")):
-        yield from (x.name for x in subgraph.output)
-        yield from (name for inner in subgraph.node for name in _names_read(inner))

@@ -5,7 +5,7 @@ run can tell is found by trial: a variant whose condition failed is read again w
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -24,9 +24,15 @@ from tilewright.runtime.guards import Axis, Call, Condition, Equal, Guard, Rank,
 Failure: TypeAlias = tuple[Sequence[Guard], Guard]
 """The guards of a variant that a call has tried, and the one that failed."""
 
+_FILLERS = {"none", "unk", "unknown", "dynamic", "*"}
+
 
 class Assumptions:
-    """Those of one reading. `verdicts` has the truth to assume for some conditions' claims."""
+    """Those of one reading. `verdicts` has the truth to assume for some conditions' claims.
+
+    `occasions` tells apart the inputs that only some branches read. With None, only a call
+    parts sizes that share a name.
+    """
 
     def __init__(
         self,
@@ -34,7 +40,9 @@ class Assumptions:
         failures: Sequence[Failure],
         verdicts: Mapping[str, bool],
         strict: bool,
+        occasions: Mapping[str, Hashable] | None,
     ) -> None:
+        self._occasions = occasions
         self.call, self._failures, self._verdicts, self._strict = call, failures, verdicts, strict
         self.guards: dict[Guard, None] = {}
         self.guesses: dict[str, bool] = {}
@@ -65,7 +73,7 @@ class Assumptions:
                 shape += [1] if is_broken else []
                 self.guards[Rank(name, 1) if is_broken else scalar] = None
         for symbol, axes in namesakes.items():
-            for number, group in enumerate(self._groups(axes)):
+            for number, group in enumerate(self._groups(symbol, axes)):
                 own = Symbol(f"{symbol.name} ({number + 1})") if number else symbol
                 for name, axis in group:
                     shapes[name][axis] = own
@@ -75,18 +83,34 @@ class Assumptions:
                     self._sizes[own] = value
         return {name: replace(type, shape=tuple(shapes[name])) for name, type in types.items()}
 
-    def _groups(self, axes: list[Axis]) -> list[list[Axis]]:
+    def _groups(self, symbol: Symbol, axes: list[Axis]) -> list[list[Axis]]:
         """Axes that any variant keeps apart stay apart, so that few variants serve all calls."""
-        if self.call is None or self._strict:
+        if self._strict:
             return [axes]
+        roles = self._roles(symbol, axes)
         groups: defaultdict[object, list[Axis]] = defaultdict(list)
         for axis in axes:
             before = (
                 next((x for x in guards if isinstance(x, Equal) and axis in x.axes), axis)
                 for guards, _ in self._failures
             )
-            groups[self.call.size(axis), *before].append(axis)
+            groups[roles[axis], self.call and self.call.size(axis), *before].append(axis)
         return list(groups.values())
+
+    def _roles(self, symbol: Symbol, axes: list[Axis]) -> dict[Axis, Hashable]:
+        """Ordinary calls give different sizes to namesakes whose roles differ.
+
+        An input that a call's branch does not read gets a stand-in, as a merged decoder's KV cache
+        does at its first step: of the batch's size, and otherwise empty. And a name such as `None`
+        only says that a size may vary.
+        """
+        if self._occasions is None:
+            return dict.fromkeys(axes)
+        is_filler = symbol.name.lower() in _FILLERS
+        return {
+            (name, n): (n if is_filler else None, self._occasions.get(name) if n else None)
+            for name, n in axes
+        }
 
     def is_zero(self, b: Builder, size: Size, claim: str) -> bool:
         return self._decide(b, _is_zero(size), claim)

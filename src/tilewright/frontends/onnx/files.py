@@ -6,7 +6,7 @@ an array of its own, which refers to neither the parsed model nor another tensor
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
@@ -21,6 +21,7 @@ from tilewright.frontends.common.errors import located
 from tilewright.frontends.data_folder import DataFolder
 from tilewright.ir.dtypes import ALL, BOOL, U8, Array, DType, bit_width
 from tilewright.ir.graph import expect
+from tilewright.options import Weight
 from tilewright.runtime.files import open_regular, read_file, version_of
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -39,10 +40,15 @@ def element_type(code: int) -> DType:
 
 
 class ModelFile:
-    """`data_folder` is where external data lies, if not beside the model."""
+    """`data_folder` is where external data lies, if not beside the model.
 
-    def __init__(self, source: Source, data_folder: str | None = None) -> None:
-        self._source = source
+    The weights that are `given` stand in for the file's own of those names.
+    """
+
+    def __init__(
+        self, source: Source, data_folder: str | None = None, given: Mapping[str, Weight] = {}
+    ) -> None:
+        self._source, self.given = source, given
         self._path = Path(source) if isinstance(source, str | os.PathLike) else None
         self._folder = DataFolder.of(source, data_folder)
         self._copies: dict[str, Array] = {}
@@ -58,9 +64,9 @@ class ModelFile:
         expect(model.HasField("graph"), "it holds no graph, so it is cut short or is not ONNX")
         expect(len(model.opset_import) > 0, "it names no opset, so it is cut short or damaged")
         expect(len(model.graph.output) > 0, "its graph has no outputs")
-        graphs, nodes = _contents(model)
+        graphs, nodes = contents_of(model)
         _refuse_blocked_layout(nodes)
-        for tensor in _tensors(graphs, nodes):
+        for tensor in tensors_of(graphs, nodes):
             location = _external_fields(tensor).get("location", "")
             if self._folder.path and location and location not in self.versions:
                 self._find(location)
@@ -100,6 +106,10 @@ class ModelFile:
             return numpy_helper.to_array(packed)
         elements = data != 0 if dtype == BOOL else data.view(dtype)
         return elements.reshape(shape)
+
+    def given_array(self, name: str) -> Array:
+        x = self.given[name]
+        return self.array(TensorProto(data_type=x.element_type, dims=x.shape, raw_data=x.data))
 
     def dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, indices = self.array(sparse.values), self.array(sparse.indices)
@@ -170,7 +180,7 @@ def _external_fields(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data} if is_external else {}
 
 
-def _contents(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.NodeProto]]:
+def contents_of(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.NodeProto]]:
     """All its graphs and nodes, those of functions and of other nodes included."""
     graphs = [model.graph]
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
@@ -181,7 +191,7 @@ def _contents(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onnx.
     return graphs, nodes
 
 
-def _tensors(graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> Iterator[TensorProto]:
+def tensors_of(graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> Iterator[TensorProto]:
     attributes = [x for node in nodes for x in node.attribute]
     sparse = [x for graph in graphs for x in graph.sparse_initializer]
     sparse += [x.sparse_tensor for x in attributes if x.type == x.SPARSE_TENSOR]

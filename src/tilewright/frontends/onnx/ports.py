@@ -101,7 +101,8 @@ class Inputs:
                 shape = x.shape if is_known else [None] * assumed.rank_of(name)
                 tensors[name] = x.dtype if x.edge == edges.PLAIN else edges.CODE, shape
         pins = {name: shape for name, shape in shapes.items() if name not in absent}
-        types = assumed.fitted(input_types(tensors, pins))
+        self._stated = input_types(tensors, pins)
+        types = assumed.fitted(self._stated)
         for name, x in declared.items():
             with located(f"input '{name}'"):
                 self.values[name], port = self._add(name, x, types.get(name))
@@ -110,7 +111,7 @@ class Inputs:
     def _add(self, name: str, x: Declaration, type: TensorType | None) -> tuple[Value, Port]:
         if type is not None:
             value = self._as(x.edge, self._tensor(name, type))
-            return value, Port(spec_of(name, type)._replace(dtype=x.dtype), x.edge)
+            return value, Port(spec_of(name, self._stated[name])._replace(dtype=x.dtype), x.edge)
         count = Symbol(f"?length of {name}")
         if isinstance(x.edge, edges.Absent):
             return Nothing(x.edge.content, x.dtype), x.port(name)

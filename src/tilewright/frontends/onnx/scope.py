@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,9 +26,13 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Graph, Node, expect
+from tilewright.ir.origins import in_module, module_of
 from tilewright.ir.regions import Region
 
 MAX_CALL_DEPTH = 32
+
+_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
+_LAST_MODULE = re.compile(r"'([^']*)', '[^']*'\]$")
 
 
 @dataclass(eq=False)
@@ -74,6 +79,11 @@ class GraphScope:
         file = self.model.file
         self._weights = {x.name: partial(file.array, x) for x in proto.initializer}
         self._weights |= {x.values.name: partial(file.dense, x) for x in proto.sparse_initializer}
+        if file.given:
+            constants = (x for node in nodes if node.op_type == "Constant" for x in node.output)
+            replaced = file.given.keys() & {*self._weights, *constants}
+            self._weights |= {name: partial(file.given_array, name) for name in replaced}
+            nodes = [node for node in nodes if replaced.isdisjoint(node.output)]
         self._values.update(inputs)
         self._build_all(nodes)
 
@@ -117,7 +127,7 @@ class GraphScope:
         for output in proto.output:
             self._producers.pop(output, None)
         prefix = f"{self.callers[-1].name}/" if self.callers else ""
-        name = self.credited or prefix + name_of(proto)
+        name = self.credited or in_module(prefix + name_of(proto), self._module_of(proto))
         place = proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"
         with located(place, InferenceError):
             values = [self.value(x) if x else None for x in proto.input]
@@ -139,6 +149,13 @@ class GraphScope:
                     self._values[output] = result
                 elif output:
                     raise Error(f"it has no output {position}")
+
+    def _module_of(self, proto: NodeProto) -> str:
+        """PyTorch's exporter lists the paths of the modules around a node, and then its name."""
+        for entry in proto.metadata_props:
+            if entry.key == _NAME_SCOPES and (found := _LAST_MODULE.search(str(entry.value))):
+                return found[1]
+        return module_of(self.callers[-1].name) if self.callers else ""
 
     def _resolved(self, written: Iterable[AttributeProto]) -> Iterator[tuple[str, AttributeProto]]:
         """Within a function, an attribute may refer to one of the call's."""
