@@ -8,13 +8,16 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import tilewright as tw
 from tests.frontends.onnx.support import assert_compiles_right, floats, parse, run
+from tilewright.codegen.entry import ENTRY
 from tilewright.frontends.onnx import read
 from tilewright.ir.printer import format_graph
 from tilewright.ir.sizes import Symbol, bounds, estimate, minimum, product, substitute, terms
 from tilewright.passes.context import Context
 from tilewright.pipeline import lower
 from tilewright.targets import find_target
+from tilewright.vector.printer import format_function
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] last = {-1},
     int64[1] end = {9223372036854775807}, int64[1] four = {4}>"""
@@ -134,6 +137,63 @@ def test_nesting_is_linear(kind):
     assert compile_calls(nest(kind, 20)) < 12 * compile_calls(nest(kind, 2))
     feed = {"x0": floats([1, 2]), "k": np.array(2), "c": np.array(True)}
     assert_compiles_right(nest(kind, 3), feed)
+
+
+def wide(kind, count):
+    """A model with `count` inputs or outputs, with a feed for it."""
+    names, own = [f"x{i}" for i in range(count)], next(_names)
+    shapes = {
+        "concat": lambda i: (f"{own}_{i}", [i % 5]),
+        "concat of rows": lambda i: (f"{own}, {own}_{i}", [3, i % 5]),
+        "columns": lambda i: ("?, 1", [3, 1]),
+        "sum": lambda i: ("?, 4", [1 if i % 3 else 3, 4]),
+    }.get(kind, lambda i: (f"{own}_{i}, 4", [i % 5, 4]))
+    inputs = ", ".join(f"float[{shapes(i)[0]}] {name}" for i, name in enumerate(names))
+    rank = "?" if kind == "concat" else "?, ?"
+    outputs, nodes = f"float[{rank}] y", f"z = Concat<axis = -1>({', '.join(names)}) y = Neg(z)"
+    if kind == "sum":
+        nodes = f"y = Sum({', '.join(names)})"
+    elif kind == "outputs":
+        outputs = ", ".join(f"float[?, 4] y{name}" for name in names)
+        nodes = " ".join(f"y{name} = Relu({name})" for name in names)
+    rng = np.random.default_rng(0)
+    feed = {name: floats(rng.integers(-9, 9, shapes(i)[1])) for i, name in enumerate(names)}
+    return parse(f"({inputs}) => ({outputs}) {{ {nodes} }}"), feed
+
+
+WIDE = ["concat", "concat of rows", "columns", "sum", "outputs"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", WIDE)
+def test_many_inputs_or_outputs_take_linear_work_and_no_larger_kernels(kind):
+    def cost(count):
+        model, units = wide(kind, count)[0], {}
+        context = Context(find_target("x86-64-avx2"), verify=False)
+        work = calls(lambda: units.update(lower(read(model), context).module))
+        del units[ENTRY]
+        return work, max(len(format_function(x)) for x in units.values())
+
+    cost(2)  # Imports what the others need.
+    (short, small), (long, large) = cost(80), cost(320)
+    assert long < 4.4 * short
+    assert large < 2.5 * small
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "optimize"),
+    [*((x, 35, True) for x in WIDE), ("concat of rows", 35, False), ("columns", 260, True)],
+)
+def test_many_inputs_or_outputs_keep_their_values(kind, count, optimize):
+    model, feed = wide(kind, count)
+    arrays = list(feed.values())
+    if kind == "outputs":
+        expected = [np.maximum(x, 0) for x in arrays]
+    else:
+        expected = [sum(arrays) if kind == "sum" else -np.concatenate(arrays, -1)]
+    results = tw.compile(model, optimize=optimize, cache=False).run(feed)
+    for result, wanted in zip(results.values(), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
 
 
 def test_numbers_stop_growing():

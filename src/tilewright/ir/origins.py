@@ -63,6 +63,7 @@ class Origins:
         self._names = list(program.inputs)
         self._of_symbol: dict[Symbol, Found] = {}
         self._axes: dict[Symbol, Origin] = {}
+        self._lists: dict[Size, str] = {}
         self._faults: dict[Node, IndexFault | None] = {}
         for position, type in enumerate(program.inputs.values()):
             for axis, size in enumerate(type.shape):
@@ -138,9 +139,10 @@ class Origins:
         return _union(self._of_symbol.get(symbol, frozenset()) for symbol in symbols_in(sizes))
 
     def _note(self, subject: str, size: Size) -> str:
-        origins = self._of_sizes([size])
+        if size not in self._lists:
+            self._lists[size] = self._listed(self._of_sizes([size]))
         verb = "is" if size in self._axes and subject != "this" else "comes from"
-        return f"{subject} {verb} {self._listed(origins)}" if origins else ""
+        return f"{subject} {verb} {self._lists[size]}" if self._lists[size] else ""
 
     def _listed(self, origins: Found) -> str:
         ordered = sorted(origins, key=lambda x: (x.position, -1 if x.axis is None else x.axis))

@@ -30,7 +30,9 @@ def unify_sizes(graph: Graph, context: Context) -> None:
     for check in graph.checks:
         if not check.equal or stage(check.left) or stage(check.right):
             continue
-        simple, other = sorted(map(rename, (check.left, check.right)), key=complexity)
+        # Of two that are equally simple, one that already names others goes on doing so.
+        pair = map(rename, (check.left, check.right))
+        simple, other = sorted(pair, key=lambda size: (complexity(size), size not in mentioned))
         if not isinstance(other, Atom) or simple == other or abbreviated(simple) != simple:
             continue
         if substitute(simple, {other: 0}) == simple:

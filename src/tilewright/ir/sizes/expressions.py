@@ -154,7 +154,7 @@ class Sum(Expr):
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:  # type: ignore[override]
-        return frozenset().union(*[atom.symbols for atoms in self.terms for atom in atoms])
+        return symbols_in([atom for atoms in self.terms for atom in atoms])
 
     @cached_property
     def bounds(self) -> Bounds:  # type: ignore[override]
@@ -429,12 +429,23 @@ def complexity(size: Size) -> tuple[int, int]:
 
 
 def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Expr)])
+    """It shares a size's own set where it can, as many sizes may hold the same many symbols."""
+    sets = [size.symbols for size in sizes if isinstance(size, Expr)]
+    if len(sets) < 2:
+        return sets[0] if sets else frozenset()
+    largest = max(sets, key=len)
+    others = [x for x in sets if x is not largest and not x <= largest]
+    return largest.union(*others) if others else largest
 
 
 def stage(size: Size) -> int:
     """When in the run the value becomes known: 0 for the start."""
-    return max((symbol.stage for symbol in symbols_in([size])), default=0)
+    return _latest(size.symbols) if isinstance(size, Expr) else 0
+
+
+@lru_cache(maxsize=1 << 8)
+def _latest(symbols: frozenset[Symbol]) -> int:
+    return max((symbol.stage for symbol in symbols), default=0)
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.ir import ops
 from tilewright.ir.access import is_swept, kept_part, only_reshapes, operand_indices, variables
+from tilewright.ir.builder import MOST_PARTS
 from tilewright.ir.composites import Normalizer
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node
@@ -118,6 +119,8 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
         or not len(accesses) == len(indices) <= MOST_ACCESSES
     ):
         return False
+    if isinstance(node.op, ops.Concat) and _parts([*nest.group.members, node]) > MOST_PARTS:
+        return False
     if leaves:
         if node.shape != nest.shape:
             return False
@@ -138,6 +141,10 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
     nest.accesses[node] = accesses
     partition.add(nest.group, node)
     return True
+
+
+def _parts(nodes: list[Node]) -> int:
+    return sum(len(node.operands) for node in nodes if isinstance(node.op, ops.Concat))
 
 
 def _reads_one_input(node: Node) -> bool:
