@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.modelled import vnni_target
+from tests.kernels.scaled import scaled_results
 from tests.kernels.test_attention import MASKS, K, Q, attend
 from tests.native import RUNNABLE, beside_guard_page, kinds_of, lowered
 from tests.support import program_of, random_array, random_inputs
@@ -80,6 +81,10 @@ def test_a_product_keeps_its_promises(target, precision):
     assert (np.abs(actual - expected) <= ERRORS[precision] * norms).all()
     meaning = interpret(compiled.program, {"x0": a})["y0"]
     assert (np.abs(meaning - expected) <= ERRORS[precision] * norms).all()
+    ((computed, meant),) = scaled_results(compiled, {"x0": a})
+    assert (np.abs(computed - meant) <= 1e-6 * norms).all()
+    # With 16 bits, a few values lie so near a tie that they are narrowed the other way.
+    assert l2_error(actual[:8], meaning[:8]) < (2e-5 if precision == 16 else 2e-7)
 
     # No row depends on its place, its neighbours or the threads.
     order = rng.permutation(len(a))
@@ -140,6 +145,8 @@ def assert_near(program, target, precision, sizes=({},), error=None):
         actual = model.run({name: beside_guard_page(x) for name, x in inputs.items()})
         for name, expected in interpret(program, inputs, wide=True).items():
             assert l2_error(actual[name], expected) < (error or ERRORS[precision])
+    for computed, meant in scaled_results(compiled, inputs):
+        assert l2_error(computed, meant) < max(1e-6, np.finfo(computed.dtype).eps)
     return compiled
 
 

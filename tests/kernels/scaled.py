@@ -1,0 +1,49 @@
+"""Compares each scaled product's kernel with the interpreter, on the words that it was given.
+
+From end to end they differ by more: a value at a tie may be narrowed either way.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.ir import ops
+from tilewright.ir.interpreter import Interpreter
+from tilewright.ir.scaled import ScaledMatMul
+from tilewright.pipeline import Compiled
+from tilewright.runtime.model import Model
+
+
+def is_scaled(node):
+    body = node.op.body.nodes() if isinstance(node.op, ops.Kernel) else []
+    return any(isinstance(x.op, ScaledMatMul) for x in body)
+
+
+class Replay(Interpreter):
+    """Goes on from the generated code's results, and keeps its own beside them."""
+
+    def __init__(self, actual):
+        super().__init__(wide=True)
+        self.actual, self.expected = actual, {}
+
+    def _evaluate(self, node, operands):
+        self.expected[node] = super()._evaluate(node, operands)
+        return self.actual.get(node, self.expected[node])
+
+
+def scaled_results(compiled, inputs):
+    """Each result of a scaled kernel outside loops and branches, as computed and as meant."""
+    program = compiled.program.copy()
+    results = [x for x in program.graph.nodes() if isinstance(x.op, ops.Result)]
+    results = [x for x in results if isinstance(x.operands[0].op, ops.Kernel)]
+    scaled = [x for x in results if is_scaled(x.operands[0])]
+    if not scaled:
+        return []
+    program.graph.outputs = results
+    program = replace(program, output_names=list(map(str, range(len(results)))), declared=None)
+    actual = Model(Compiled(program, compiled.context).executable, 2).run(inputs)
+    replay = Replay(dict(zip(results, actual.values(), strict=True)))
+    for name, declared in program.inputs.items():
+        replay.bind(declared, inputs[name])
+    replay.run(program.graph, [inputs[name] for name in program.inputs])
+    return [(replay.actual[x], np.asarray(replay.expected[x])) for x in scaled]
