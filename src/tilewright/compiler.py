@@ -11,6 +11,7 @@ from tilewright.errors import Error
 from tilewright.frontends import Source, check_source, format_of, read
 from tilewright.frontends.values import CallNeededError
 from tilewright.options import Options, Shapes, StatePairs
+from tilewright.progress import LOGGER, compiling
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.shield import shielded
@@ -78,14 +79,16 @@ def compile_source(
     versions: dict[str, object] = {}
 
     def build() -> tuple[Executable, Mapping[str, object]]:
-        program = read(origin.source, options)
-        versions.update(program.data_files)
-        return generate(program, options), versions
+        with compiling(origin.label):
+            program = read(origin.source, options)
+            versions.update(program.data_files)
+            return generate(program, options), versions
 
     try:
         settings = f"{format_of(source)} {settings_of(options)}"
         found = models.find(origin, settings, build) if models else Found(build()[0], None)
     except CallNeededError as error:
+        LOGGER.info("%s has no code until it is called: %s", origin.label, error)
         builder = VariantBuilder.with_copy(origin, options, models)
         return Model(builder.without_code(str(error)), threads, builder)
     if all(guard.strict for guard in found.executable.guards):
@@ -105,4 +108,5 @@ def compile_program(
 ) -> Model:
     """Rewrites the program's graph in place."""
     options = Options.checked(target=target, optimize=optimize, precision=precision)
-    return Model(generate(program, options), threads)
+    with compiling("a graph"):
+        return Model(generate(program, options, consume=False), threads)

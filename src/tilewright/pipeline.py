@@ -37,9 +37,11 @@ from tilewright.passes.simplify import simplify
 from tilewright.passes.slices import lift_slices
 from tilewright.passes.split import split_reductions
 from tilewright.passes.state import hold_state
+from tilewright.passes.tie import tie_embeddings
 from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import move_transposes
 from tilewright.passes.unify import unify_sizes
+from tilewright.progress import reached
 from tilewright.runtime.executable import Executable
 from tilewright.stopwatch import timed
 from tilewright.targets import Target
@@ -71,11 +73,12 @@ PASSES: dict[str, Pass] = {
     "split": on_each_graph(split_reductions),
     "narrow": on_each_graph(narrow_products),
     "pack": on_each_graph(pack_weights),
+    "tie": on_each_graph(tie_embeddings),
     "tokenize": on_each_graph(tokenize),
     "assemble": on_each_graph(assemble_concats),
 }
 
-OPTIMIZATIONS = ("raise", "quantize", "slices", "transposes", "assemble")
+OPTIMIZATIONS = ("raise", "quantize", "slices", "transposes", "tie", "assemble")
 """The minimal pipeline skips these, tokenizes without fusing, and bufferizes without aliases."""
 
 
@@ -85,6 +88,7 @@ def pass_names(optimize: bool) -> list[str]:
 
 def run_passes(program: Program, context: Context, names: Iterable[str] | None = None) -> None:
     for name in pass_names(context.optimize) if names is None else names:
+        reached(f"pass {name}")
         with timed(name):
             PASSES[name](program, context)
         if context.verify:
@@ -105,7 +109,7 @@ def _innermost_first(graph: Graph) -> list[Graph]:
 class Compiled:
     """The stages that follow the passes. Those after bufferization are made on demand.
 
-    `indirect` code finds its constants through a table, so that it can share another variant's.
+    With `consume`, the program gives up each weight once that is packed, so memory holds it once.
     """
 
     def __init__(
@@ -113,9 +117,9 @@ class Compiled:
         program: Program,
         context: Context,
         legalize: Callable[[Function, Target], Function] = lower_function,
-        indirect: bool = False,
+        consume: bool = False,
     ) -> None:
-        self._indirect = indirect
+        self._consume = consume
         self.program, self.context, self.target = program, context, context.target
         self._legalize, self.weights, self._units = legalize, Weights(), Units(self.target)
         with timed("bufferize"):
@@ -127,13 +131,14 @@ class Compiled:
         """Each function as soon as it is finished. The entry is the last."""
         yield from list(self._units.module.values())
         if ENTRY not in self._units.module:
-            for step in self.schedule.launches():
+            steps = list(self.schedule.launches())
+            for number, step in enumerate(steps, 1):
+                reached(f"kernel {number} of {len(steps)}")
                 with timed("emit", step.kernel.kind):
                     functions = self._units.add(step)
                 yield from functions
-            table = list(self.weights.extents) if self._indirect else None
             with timed("emit entry"):
-                entry = emit_entry(self.program, self.schedule, self._units, table)
+                entry = emit_entry(self.program, self.schedule, self._units)
             yield entry
 
     @cached_property
@@ -157,7 +162,7 @@ class Compiled:
     def executable(self) -> Executable:
         """LLVM and NumPy release the GIL, so both work while Python emits the next unit."""
         with Background[bytes]() as llvm, Background[None]() as packer:
-            weights, jobs = self.weights.packing()
+            constants, jobs = self.weights.packing(self._consume)
             for job in jobs:
                 packer.submit(timed("weights")(job))
             for function in self._emit():
@@ -168,12 +173,10 @@ class Compiled:
                 llvm.submit(timed("llvm", function.name)(partial(emit_unit, text, self.target)))
             packer.results()
             *units, code = llvm.results()
-        is_shared = self._indirect or not all(guard.strict for guard in self.program.guards)
-        extents = self.weights.extents if is_shared else {}
         return Executable(
             code=code,
             entry=ENTRY,
-            weights=weights,
+            constants=tuple(constants),
             inputs=self.program.input_specs,
             outputs=self.program.output_specs,
             metadata=self.program.metadata,
@@ -182,8 +185,6 @@ class Compiled:
             units=tuple(units),
             declared=self.program.declared and self.program.interface,
             guards=self.program.guards,
-            constants=tuple(weights[at : at + size] for at, size in extents.items()),
-            indirect=self._indirect,
             launches=tuple((x.function, labels_of(node.sources)) for node, x in self.launched),
         )
 
@@ -196,7 +197,7 @@ class Compiled:
         return [(step.node, launch) for step, launch in self._units.launches.items()]
 
 
-def lower(program: Program, context: Context, indirect: bool = False) -> Compiled:
+def lower(program: Program, context: Context, consume: bool = False) -> Compiled:
     """Rewrites the program in place, and leaves the later stages to be asked for."""
     run_passes(program, context)
-    return Compiled(program, context, indirect=indirect)
+    return Compiled(program, context, consume=consume)

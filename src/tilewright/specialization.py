@@ -11,6 +11,7 @@ from tilewright.cache.models import ModelCache
 from tilewright.cache.origin import Origin
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.options import Options
+from tilewright.progress import LOGGER, compiling
 from tilewright.runtime import cpu
 from tilewright.runtime.executable import Compilation, Executable
 from tilewright.runtime.guards import Call, Guard
@@ -26,11 +27,12 @@ SMALL_INPUT = 256
 """In bytes. Such an input may hold axes or sizes, so a refusal is remembered with its values."""
 
 
-def generate(program: Program, options: Options, indirect: bool = False) -> Executable:
+def generate(program: Program, options: Options, consume: bool = True) -> Executable:
+    """With `consume`, the program is left without its weights."""
     from tilewright.passes.context import Context
     from tilewright.pipeline import lower
 
-    return lower(program, Context.of(options), indirect).executable
+    return lower(program, Context.of(options), consume).executable
 
 
 def settings_of(options: Options) -> str:
@@ -45,12 +47,13 @@ class VariantBuilder:
 
     def __init__(
         self,
+        label: str,
         open: Callable[[], Reader],
         fingerprint: bytes | None,
         options: Options,
         cache: ModelCache | None,
     ) -> None:
-        self._open, self._fingerprint = open, fingerprint
+        self._label, self._open, self._fingerprint = label, open, fingerprint
         self._options, self._cache = options, cache
         self._refusals: dict[Hashable, str] = {}
 
@@ -61,7 +64,7 @@ class VariantBuilder:
 
         reader = Reader(deepcopy(origin.source), options, copy=True)
         fingerprint = origin.fingerprint_as_read(reader.data_files) if cache else None
-        return cls(lambda: reader, fingerprint, options, cache)
+        return cls(origin.label, lambda: reader, fingerprint, options, cache)
 
     @classmethod
     def rereading(
@@ -85,27 +88,33 @@ class VariantBuilder:
                 raise gone
             return reader
 
-        return cls(open, fingerprint, options, cache)
+        return cls(origin.label, open, fingerprint, options, cache)
 
     def without_code(self, reason: str) -> Compilation:
         reader = self._open()
         return Compilation((), reader.declared_interface(), reader.metadata, reason)
 
     def __call__(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Executable:
-        executable = self._executable(self._program(call, tried), indirect=bool(tried))
+        program = self._program(call, tried)
+        reason = f"its code assumes that {tried[0][1]}" if tried else "it has no code yet"
+        LOGGER.info("a call needs a variant of %s, as %s", self._label, reason)
+        executable = self._executable(program)
         for other, guard in tried[:1]:
             if other.interface.state != executable.interface.state:
                 raise InputError(f"a stream's state needs it to be so that {guard}")
         return executable
 
-    def _executable(self, program: Program, indirect: bool) -> Executable:
+    def _executable(self, program: Program) -> Executable:
+        subject = f"a variant of {self._label}"
+
         def compile() -> Executable:
-            return generate(program, self._options, indirect)
+            with compiling(subject):
+                return generate(program, self._options)
 
         if self._cache is None or self._fingerprint is None:
             return compile()
-        settings = f"{settings_of(self._options)} {program.guards} {indirect}"
-        return self._cache.find_by_fingerprint(self._fingerprint, settings, compile)
+        settings = f"{settings_of(self._options)} {program.guards}"
+        return self._cache.find_by_fingerprint(self._fingerprint, settings, subject, compile)
 
     def _program(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Program:
         failures = [(executable.guards, failed) for executable, failed in tried]

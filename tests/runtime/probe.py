@@ -29,7 +29,7 @@ def executable(triple=HOST):
     return Executable(
         code=object_code(TEXT, triple),
         entry="probe",
-        weights=weights,
+        constants=(weights,),
         inputs=(TensorSpec("plan", np.dtype(np.int64), (5,)),),
         outputs=(TensorSpec("rows", np.dtype(np.int64), ("tasks", 4)),),
         metadata={"author": "Zoë"},

@@ -73,7 +73,13 @@ def task(b: Code, arguments: Ref[Arguments], index: Int, thread: Int, run: Ref[C
 
 @routine
 def entry(
-    b: Code, run: Ref[Context], weights: Pointer, given: Ref[Tensor], output: Ref[Tensor]
+    b: Code,
+    run: Ref[Context],
+    weights: Pointer,
+    given: Ref[Tensor],
+    output: Ref[Tensor],
+    *,
+    takes_block,
 ) -> Int32:
     with b.when(b.differ(given.rank, 1)):
         run.message = "input 'plan' has rank %1$ld, not %2$ld"
@@ -87,7 +93,7 @@ def entry(
         return block
 
     plan, arguments = Ref(b, Plan, given.data), local(b, Arguments)
-    arguments.plan, arguments.weights = plan, weights
+    arguments.plan, arguments.weights = plan, weights if takes_block else b.load(POINTER, weights)
     arguments.dividend.store(SMALLEST_NORMAL)
     arguments.rows = output.data = filled(plan.tasks * ctypes.sizeof(Row), 0)
     arguments.users = filled(run.threads * 8, 0)
@@ -103,7 +109,7 @@ def entry(
     return Status.OK
 
 
-def llvm_text():
+def llvm_text(takes_block=False):
     unit = Unit("any", "any")
-    entry.export(unit, "probe")
+    entry.export(unit, "probe", takes_block=takes_block)
     return write_unit(unit)

@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 
 from tests.runtime.probe import FIRST_WEIGHT, HOST, WEIGHT, executable, in_new_process, plan, probe
+from tests.runtime.probe_model import llvm_text
 from tests.support import posix_only
 from tilewright import Error
 from tilewright.runtime import saved
 from tilewright.runtime.executable import TensorSpec
 from tilewright.runtime.memory import weights_buffer
 from tilewright.runtime.model import Model, load
+from tilewright.runtimegen.machine import object_code
 
 
 @pytest.fixture
@@ -42,9 +44,9 @@ def test_a_model_survives_saving_and_pickling(path):
 
 def test_odd_names_and_dtypes_and_no_weights(path):
     inputs = (TensorSpec('a"\n\0\udc80', np.dtype(ml_dtypes.bfloat16), (0, "é*2")),)
-    saved.write(replace(executable(), inputs=inputs, weights=np.empty(0, np.uint8)), path)
+    saved.write(replace(executable(), inputs=inputs, constants=()), path)
     assert saved.read(path).variants[0].inputs == inputs
-    assert saved.read(path).variants[0].weights.size == 0
+    assert saved.read(path).variants[0].constants == ()
 
 
 def test_a_file_made_as_the_manual_says_for_version_1_loads(path):
@@ -58,11 +60,12 @@ def test_a_file_made_as_the_manual_says_for_version_1_loads(path):
             "metadata": {"author": "Zoë"},
         }
     ).encode()
-    code = executable().code
+    code = object_code(llvm_text(takes_block=True), HOST)
     body = struct.pack("<4Q", len(description), len(code), 16384, 8) + description + code
     body = body.ljust(16384 - 16, b"\0") + struct.pack("<q", WEIGHT)
     path.write_bytes(b"\x89TWM\r\n\x1a\n" + struct.pack("<II", 1, zlib.crc32(body)) + body)
     assert_is_the_probe(load(path))
+    assert_is_the_probe(pickle.loads(pickle.dumps(load(path))))
 
 
 @pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=posix_only)])
@@ -104,7 +107,7 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
 
 def test_a_loaded_model_outlives_the_replacement_of_its_file(path):
     model = load(path)
-    Model(replace(executable(), weights=np.zeros(8, np.uint8))).save(path)
+    Model(replace(executable(), constants=(np.zeros(8, np.uint8),))).save(path)
     assert_is_the_probe(model)
     assert load(path)(plan())[0, FIRST_WEIGHT] == 0
 
@@ -118,7 +121,7 @@ def test_a_file_for_another_cpu_is_refused(path):
 def write_large(path, weight=WEIGHT):
     weights = weights_buffer(2 << 20)
     weights[0] = weight
-    Model(replace(executable(), weights=weights)).save(path)
+    Model(replace(executable(), constants=(weights,))).save(path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

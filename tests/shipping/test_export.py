@@ -84,12 +84,14 @@ def test_two_models_in_one_program(tmp_path, target, compiler, emulator):
     weights = np.random.default_rng(0).integers(0, 256, (3 << 20) + 5, np.uint8)
     for name, weight in (("first", 1), ("second", 2)):
         weights[:8].view(np.int64)[0] = weight
-        export_probe(tmp_path, name, target, weights=weights, inputs=(HOSTILE,))
+        export_probe(
+            tmp_path, name, target, constants=(weights, weights[:3].copy()), inputs=(HOSTILE,)
+        )
     source = Path(__file__).with_name("two_models.c")
     flags = ["-Wall", "-Wextra", "-Werror", "-I.", "-lm", "-lpthread"]
     output_of(*compiler, source, "first.o", "second.o", *flags, folder=tmp_path)
     assert output_of(*emulator, "./a.out", folder=tmp_path).splitlines() == [
-        "the weights have 3145791 bytes, not 3145792",
+        "the weights have 3145919 bytes, not 3145920",
         "the weights are damaged, or are another model's",
         "threads must be from 0 to 1024, not -1",
         "an argument is null",

@@ -71,7 +71,7 @@ class _Planner:
 
     def _place(self, value: Node) -> Tensor:
         if isinstance(value.op, ops.Constant | Pack):
-            home = s.InWeights(self.weights.offset_of(value))
+            home = s.InWeights(self.weights.number_of(value))
             return Tensor(value.type, Buffer(value.type.nbytes, home))
         if value not in self.parts:
             return _fresh(value.type)

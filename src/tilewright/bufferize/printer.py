@@ -55,8 +55,8 @@ class _Printer:
                 return f"input{position}"
             case s.InOutput(position):
                 return f"output{position}"
-            case s.InWeights(offset):
-                return f"weights+{offset}"
+            case s.InWeights(number):
+                return f"weight {number}"
             case s.InWorkspace(slot):
                 return f"slot{slot}"
             case s.InBlock():

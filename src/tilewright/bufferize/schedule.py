@@ -27,7 +27,7 @@ class InInput:
 
 @record
 class InWeights:
-    offset: int
+    number: int
 
 
 @record

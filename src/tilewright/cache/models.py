@@ -10,12 +10,15 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.cache.origin import Origin
 from tilewright.cache.store import Store, entry_name
+from tilewright.progress import LOGGER
 from tilewright.records import record
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable
 
 Compile: TypeAlias = Callable[[], tuple[Executable, Mapping[str, object]]]
 """Also gives the further files that the model names, as `Program.data_files` has them."""
+
+_HIT = "found %s in the compile cache"
 
 
 class Found(NamedTuple):
@@ -38,6 +41,7 @@ class ModelCache:
             files = store.read(listing, lambda file: [*map(str, json.load(file))]) or ()
             fingerprint = origin.fingerprint(files) or b""
             if executable := self._load(store, entry_name(".tw", fingerprint, settings)):
+                LOGGER.info(_HIT, origin.label)
                 return Found(executable, fingerprint)
         executable, versions = compile()
         as_read = origin.fingerprint_as_read(versions)
@@ -48,13 +52,16 @@ class ModelCache:
         return Found(executable, as_read)
 
     def find_by_fingerprint(
-        self, fingerprint: bytes, settings: str, compile: Callable[[], Executable]
+        self, fingerprint: bytes, settings: str, subject: str, compile: Callable[[], Executable]
     ) -> Executable:
         """For a model that has been read already."""
         if (store := Store.open()) is None:
             return compile()
         name = entry_name(".tw", fingerprint, settings)
-        return self._load(store, name) or self._keep(store, name, compile())
+        if executable := self._load(store, name):
+            LOGGER.info(_HIT, subject)
+            return executable
+        return self._keep(store, name, compile())
 
     def _load(self, store: Store, name: str) -> Executable | None:
         return store.read(name, lambda file: saved.from_file(file, name, self.mapped).variants[0])

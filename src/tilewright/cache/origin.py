@@ -31,6 +31,7 @@ class Origin:
         self.source: Source = source
         self._folder = DataFolder.of(source, data_folder)
         self.path = self._folder.model
+        self.label = str(source) if self.path else "an ONNX model"
         self._version = self.path and version_of(self.path)
         if not isinstance(source, str | os.PathLike | bytes):
             from google.protobuf.message import EncodeError  # type: ignore[import-untyped]

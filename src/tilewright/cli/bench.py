@@ -9,9 +9,10 @@ from typer import Option
 
 import tilewright
 from tilewright.cli import options
-from tilewright.cli.terminal import name_some, say, show_table, working
+from tilewright.cli.terminal import name_some, say, show_table
 from tilewright.errors import Error
 from tilewright.options import FULL_PRECISION, Options
+from tilewright.progress import working
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.threads import thread_count
 

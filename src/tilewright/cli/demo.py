@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilewright.cli import options
-from tilewright.cli.terminal import say, working
+from tilewright.cli.terminal import say
 from tilewright.errors import Error
+from tilewright.progress import working
 
 if TYPE_CHECKING:
     from tilewright.ir.program import Program

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from tilewright.cli import options
-from tilewright.cli.terminal import name_some, say, say_wrapped, show_table, working
+from tilewright.cli.terminal import name_some, say, say_wrapped, show_table
 from tilewright.errors import Error, UnsupportedError
 from tilewright.options import FULL_PRECISION, Options
+from tilewright.progress import working
 from tilewright.runtime.files import write_atomically
 from tilewright.runtime.threads import thread_count
 from tilewright.stopwatch import Lap, recorded_laps, timed

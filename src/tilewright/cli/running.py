@@ -7,9 +7,10 @@ import numpy as np
 from typer import Option
 
 from tilewright.cli import options
-from tilewright.cli.terminal import say, working
+from tilewright.cli.terminal import say
 from tilewright.errors import Error
 from tilewright.options import Options
+from tilewright.progress import working
 from tilewright.runtime.files import checked_path
 
 
@@ -47,8 +48,7 @@ def run(
             raise Error(f"{model} is already compiled, so it takes no options of the compiler")
         compiled = Model(saved.read(checked_path(model, "a saved model"), mapped), threads)
     else:
-        with working(f"Compiling {model}"):
-            compiled = compile_source(model, settings, threads, cache, mapped)
+        compiled = compile_source(model, settings, threads, cache, mapped)
     if emulator:
         from tilewright.shipping.emulation import EmulatedModel
 
@@ -90,7 +90,7 @@ def compile(
     options.refuse_overwriting(model, None, output, *exported)
     written = []
     with working(f"Compiling {model}"):
-        compiled = lower(*options.read_program(model, settings))
+        compiled = lower(*options.read_program(model, settings), consume=True)
         if export:
             written += c_export.export(compiled, export, name)
         if output:

@@ -4,10 +4,6 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-
-from rich.console import Console
-from rich.text import Text
 
 PIPE_WIDTH = 160
 SHOWN_SOURCES = 3
@@ -67,10 +63,3 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def _width() -> int:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else PIPE_WIDTH
-
-
-def working(activity: str) -> AbstractContextManager[object]:
-    """A spinner on a terminal, and nothing elsewhere."""
-    if not sys.stderr.isatty():
-        return nullcontext()
-    return Console(stderr=True).status(Text(printable(activity)))

@@ -1,7 +1,6 @@
 """The entry function of `runtime.abi`: checks the call, walks the schedule, describes outputs."""
 
 import ctypes
-from collections.abc import Sequence
 
 from tilewright.bufferize.schedule import Schedule
 from tilewright.codegen.context import RunContext
@@ -22,28 +21,16 @@ from tilewright.vector.symbolic import SizeBuilder
 ENTRY = "tilewright_entry"
 
 
-def emit_entry(
-    program: Program, schedule: Schedule, units: Units, table: Sequence[int] | None = None
-) -> Function:
-    """Adds it to the module of `units`, which hold every kernel of the schedule.
-
-    With a `table` of the constants' offsets, the entry takes their addresses in that order.
-    """
+def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
+    """Adds it to the module of `units`, which hold every kernel of the schedule."""
     b = SizeBuilder(units.module, ENTRY, [POINTER] * 4)
     b.function.exported = b.function.cold = True
-    context_address, weights_address, inputs, outputs = b.arguments
+    context_address, weights, inputs, outputs = b.arguments
     context = RunContext(b, context_address, units.target.system, program.guards)
     b.sizes[THREADS] = context.threads
 
-    places = {offset: place for place, offset in enumerate(table or ())}
-
-    def weight_at(offset: int) -> Value:
-        if table is None:
-            return b.offset(weights_address, offset)
-        return b.load(POINTER, b.offset(weights_address, places[offset], I64))
-
     origins = Origins(program)
-    emitter = StepEmitter(context, Launcher(context, units.launches, origins), weight_at, origins)
+    emitter = StepEmitter(context, Launcher(context, units.launches, origins), weights, origins)
     bound_by: dict[Symbol, str] = {}
     data = [
         _accept(context, b.offset(inputs, i * ctypes.sizeof(Tensor)), name, declared, bound_by)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 
 from tilewright.bufferize import schedule as s
@@ -18,7 +18,7 @@ from tilewright.kernels.task import THREADS
 from tilewright.records import record
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import INDEX, Value
+from tilewright.vector.ir import INDEX, POINTER, Value
 
 
 @record
@@ -27,8 +27,8 @@ class StepEmitter:
 
     context: RunContext
     launcher: Launcher
-    weight_at: Callable[[int], Value]
-    """The address of the constant at an offset in the weights."""
+    weights: Value
+    """The table of the constants' addresses."""
     origins: Origins
 
     def run(self, schedule: Schedule, inputs: Values) -> list[Value]:
@@ -54,8 +54,8 @@ class _Walk:
         match tensor.buffer.home:
             case s.InInput(position):
                 start = self.inputs[position]
-            case s.InWeights(offset):
-                start = self.emitter.weight_at(offset)
+            case s.InWeights(number):
+                start = self.b.load(POINTER, self.b.offset(self.emitter.weights, number, I64))
             case s.InWorkspace(slot):
                 start = self.slots[slot]
             case s.InBlock() | s.InOutput():

@@ -1,8 +1,9 @@
 """The interface between generated code and whatever runs it. Saved models depend on it for good.
 
-    int32_t entry(Context *, const void *weights, const Tensor *inputs, Tensor *outputs);
+    int32_t entry(Context *, const void *const *weights, const Tensor *inputs, Tensor *outputs);
     int32_t task(const int64_t *arguments, int64_t index, int64_t thread, Context *);
 
+`weights` has the address of each constant. Code of versions 1 and 2 may take one block instead.
 The entry checks its inputs, runs every kernel, fills in its outputs and returns a `Status`. Each
 output's data is a block of its own from `allocate`. The entry may leave other blocks unreleased,
 so the runtime tracks the blocks of a run. A task returns a `Status` too.

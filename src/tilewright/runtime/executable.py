@@ -78,8 +78,8 @@ class Executable:
     code: bytes
     """A position-independent object file. It defines the entry of `runtime.abi`."""
     entry: str
-    weights: Bytes
-    """Aligned to `abi.ALIGNMENT`."""
+    constants: tuple[Bytes, ...]
+    """Each is aligned to `abi.ALIGNMENT`. The entry takes a table of their addresses."""
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     metadata: dict[str, str]
@@ -91,10 +91,8 @@ class Executable:
     declared: Interface | None = None
     """None stands for the tensors themselves."""
     guards: tuple[Guard, ...] = ()
-    constants: tuple[Bytes, ...] = ()
-    """A view of each constant, for variants to share. Code that has no variants lists none."""
-    indirect: bool = False
-    """Whether the entry takes a table of the addresses of `constants`, in place of `weights`."""
+    takes_block: bool = False
+    """Only in files of formats 1 and 2: the entry takes the address of its one constant."""
     launches: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """For profiles: each one's kernel, and the parts of the model that it computes."""
 

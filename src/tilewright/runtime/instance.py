@@ -51,9 +51,9 @@ class Instance:
         functions = native.functions()
         self._run, self._guards = functions.run, executable.guards
         self._library = loader.Library(executable.objects, executable.entry)
-        self._memory = executable.weights, executable.constants
+        self._constants = executable.constants
         table = np.array([x.ctypes.data for x in executable.constants], np.uintp)
-        self._weights = table if executable.indirect else executable.weights
+        self._weights = executable.constants[0] if executable.takes_block else table
         heap = functions.open_heap()
         if heap is None:
             raise Error("there is not enough memory to load the model")

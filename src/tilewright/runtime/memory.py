@@ -6,12 +6,15 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.runtime.abi import ALIGNMENT
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -25,12 +28,19 @@ def weights_buffer(nbytes: int) -> Bytes:
         mapping = mmap.mmap(-1, nbytes + alignment, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise Error(f"there is not enough memory for {nbytes} bytes of weights") from None
-    if sys.platform == "linux" and alignment == HUGE_PAGE:
-        with suppress(OSError):  # The kernel may have been built without them.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.ctypes.data % alignment
+    if sys.platform == "linux" and alignment == HUGE_PAGE:
+        with suppress(OSError):  # The kernel may have been built without them.
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
     return whole[start : start + nbytes]
+
+
+def weights_buffers(sizes: Sequence[int]) -> list[Bytes]:
+    """Zeros for each, aligned for generated code, and all in one buffer."""
+    *starts, total = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    block = weights_buffer(total)
+    return [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
 
 def mapped_file(file: io.BufferedReader, nbytes: int) -> Bytes:

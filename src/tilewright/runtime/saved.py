@@ -64,30 +64,31 @@ def from_bytes(pickled: bytes) -> Compilation:
     return _parse(data, "the pickled model")
 
 
-class _WeightsArea:
-    """Lays out the weights of all variants, with what they share only once."""
+class WeightsArea:
+    """Lays out constants one after another, with what several variants share only once."""
 
-    def __init__(self, first: Bytes) -> None:
-        self.chunks: list[Chunk] = [first.data]
-        self._first, self._size = first, first.size
+    def __init__(self) -> None:
+        self.chunks: list[Chunk] = []
+        self.size = 0
         self._offsets: dict[tuple[int, int], int] = {}
 
     def extent(self, constant: Bytes) -> tuple[int, int]:
+        """Its offset and its size."""
         address, size = constant.ctypes.data, constant.size
-        if 0 <= (offset := address - self._first.ctypes.data) <= self._first.size - size:
-            return offset, size
+        block, room = next(iter(self._offsets), (0, -1))
+        if 0 <= address - block <= room - size:  # An older file's constants lie within its first.
+            return address - block, size
         if (address, size) not in self._offsets:
-            padding = bytes(-self._size % ALIGNMENT)
+            padding = bytes(-self.size % ALIGNMENT)
             self.chunks += [padding, constant.data]
-            self._offsets[address, size] = self._size + len(padding)
-            self._size += len(padding) + size
+            self._offsets[address, size] = self.size + len(padding)
+            self.size += len(padding) + size
         return self._offsets[address, size], size
 
 
 def chunks(compilation: Compilation) -> list[Chunk]:
     first, *others = compilation.variants
-    assert all(x.indirect for x in others), "only the first variant has a block of weights"
-    weights = _WeightsArea(first.weights)
+    weights = WeightsArea()
     described = {
         "triple": first.triple,
         "metadata": compilation.metadata,
@@ -99,8 +100,8 @@ def chunks(compilation: Compilation) -> list[Chunk]:
     description = json.dumps(described).encode()
     code = b"".join(code for x in compilation.variants for code in x.objects)
     used = _HEADER_SIZE + len(description) + len(code)
-    padding, size = bytes(-used % _PAGE), sum(map(len, weights.chunks))
-    extents = _EXTENTS.pack(len(description), len(code), used + len(padding), size)
+    padding = bytes(-used % _PAGE)
+    extents = _EXTENTS.pack(len(description), len(code), used + len(padding), weights.size)
     body: list[Chunk] = [extents, description, code, padding, *weights.chunks]
     checksum = 0
     for chunk in body:
@@ -108,7 +109,7 @@ def chunks(compilation: Compilation) -> list[Chunk]:
     return [_PREAMBLE.pack(MAGIC, VERSION, checksum), *body]
 
 
-def _describe(executable: Executable, weights: _WeightsArea) -> dict[str, Any]:
+def _describe(executable: Executable, weights: WeightsArea) -> dict[str, Any]:
     return {
         "features": sorted(executable.features),
         "entry": executable.entry,
@@ -118,7 +119,7 @@ def _describe(executable: Executable, weights: _WeightsArea) -> dict[str, Any]:
         "declared": encode(executable.declared),
         "guards": encode(executable.guards),
         "constants": list(map(weights.extent, executable.constants)),
-        "indirect": executable.indirect,
+        "indirect": not executable.takes_block,
         "launches": executable.launches,
     }
 
@@ -136,11 +137,13 @@ def _parse(whole: Bytes, label: str) -> Compilation:
     def variant(item: dict[str, Any]) -> Executable:
         """Version 1 has none of the entries that have a default here."""
         first, *units = map(code.read, item.get("objects", [code_size]))
+        takes_block = not item.get("indirect", False)
+        extents = [(0, weights.size)] if takes_block else item["constants"]
         return Executable(
             code=first,
             units=tuple(units),
             entry=item["entry"],
-            weights=weights,
+            constants=tuple(weights[at : at + size] for at, size in extents),
             inputs=decode(item["inputs"]),
             outputs=decode(item["outputs"]),
             metadata=description["metadata"],
@@ -148,8 +151,7 @@ def _parse(whole: Bytes, label: str) -> Compilation:
             features=frozenset(item["features"]),
             declared=decode(item.get("declared")),
             guards=decode(item.get("guards", [])),
-            constants=tuple(weights[at : at + size] for at, size in item.get("constants", [])),
-            indirect=item.get("indirect", False),
+            takes_block=takes_block,
             launches=decode(item.get("launches", [])),
         )
 

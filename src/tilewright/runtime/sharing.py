@@ -3,13 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 import numpy as np
 
-from tilewright.runtime.abi import ALIGNMENT
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.memory import Bytes, weights_buffer
+from tilewright.runtime.memory import Bytes, weights_buffers
 
 _SAMPLED = 64
 _COMPARED = 1 << 20
@@ -17,7 +15,7 @@ _COMPARED = 1 << 20
 
 def share_constants(executable: Executable, others: Sequence[Executable]) -> Executable:
     """The same code, with the constants that `others` have, and a compact copy of the rest."""
-    if not executable.indirect or not others:
+    if not others:
         return executable
     pool: defaultdict[object, dict[int, Bytes]] = defaultdict(dict)
     for other in others:
@@ -28,15 +26,13 @@ def share_constants(executable: Executable, others: Sequence[Executable]) -> Exe
         for x in executable.constants
     ]
     pairs = list(zip(executable.constants, twins, strict=True))
-    rooms = (x.size + -x.size % ALIGNMENT if twin is None else 0 for x, twin in pairs)
-    *offsets, total = accumulate(rooms, initial=0)
-    block, constants = weights_buffer(total), []
-    for (constant, twin), offset in zip(pairs, offsets, strict=True):
+    rooms = weights_buffers([x.size if twin is None else 0 for x, twin in pairs])
+    constants = []
+    for (constant, twin), room in zip(pairs, rooms, strict=True):
         if twin is None:
-            twin = block[offset : offset + constant.size]
-            twin[:] = constant
-        constants.append(twin)
-    return replace(executable, weights=block, constants=tuple(constants))
+            room[:] = constant
+        constants.append(room if twin is None else twin)
+    return replace(executable, constants=tuple(constants))
 
 
 def _sample(constant: Bytes) -> object:

@@ -44,6 +44,8 @@ class Exported:
     entry: str
     input_count: int
     output_count: int
+    constant_count: int
+    """The weights start with so many offsets. With none, the entry takes their own address."""
     weights_bytes: int
     """A positive multiple of `ALIGNMENT`."""
     checksum: tuple[int, int]
@@ -52,7 +54,10 @@ class Exported:
 
 
 class Handle(LoadedModel):
-    _fields_ = (("aligned_copy", ctypes.c_void_p),)  # Of misaligned weights, or null.
+    _fields_ = (
+        ("aligned_copy", ctypes.c_void_p),  # Of misaligned weights, or null.
+        ("table", ctypes.c_void_p),  # The address of each constant.
+    )
 
 
 def add_c_api(unit: Unit, prefix: str, model: Exported) -> None:
@@ -122,6 +127,7 @@ def destroy(b: Code, handle: Ref[Handle]) -> None:
     heap.recycle(b, handle.aligned_copy)
     with b.when(~b.is_null(handle.heap)):
         heap.close_heap(b, handle.heap)
+    libc.free(b, handle.table)
     libc.free(b, handle)
 
 
@@ -188,6 +194,13 @@ def new_handle(b: Code, weights: Pointer, threads: Int, *, model: Exported) -> R
         require(block)
         handle.weights = handle.aligned_copy = heap.data_of(b, block)
         libc.memcpy(b, handle.weights, weights, model.weights_bytes)
+    if model.constant_count:
+        handle.table = libc.calloc(b, model.constant_count, ctypes.sizeof(ctypes.c_void_p))
+        require(handle.table)
+        with b.loop(0, model.constant_count) as i:
+            offset = b.load(Type(I64), b.offset(handle.weights, i, I64))
+            b.store(b.offset(handle.weights, offset), b.offset(handle.table, i, I64))
+        handle.weights = handle.table
     return handle
 
 

@@ -13,6 +13,7 @@ from tilewright.runtime import abi, cpu
 from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable, TensorSpec
 from tilewright.runtime.files import Chunk
+from tilewright.runtime.saved import WeightsArea
 from tilewright.runtime.state import CallSize, State
 from tilewright.runtimegen import c_runtime
 from tilewright.runtimegen.c_api import Exported
@@ -103,21 +104,28 @@ def _listing(specs: Iterable[TensorSpec]) -> str:
     return "\n".join(lines) or "//   none"
 
 
+def _table_length(executable: Executable) -> int:
+    return 0 if executable.takes_block else len(executable.constants)
+
+
 def weights_file(executable: Executable) -> list[Chunk]:
-    """The weights, and zeros up to the next multiple of 64, so that the file is never empty."""
-    return [executable.weights.data, bytes(abi.ALIGNMENT - executable.weights.size % abi.ALIGNMENT)]
+    """The offset of each constant, the constants, and zeros up to the next multiple of 64, so that
+    the file is never empty."""
+    area, table = WeightsArea(), np.zeros(_table_length(executable), "<i8")
+    area.extent(table.view(np.uint8))
+    table[:] = [area.extent(x)[0] for x in executable.constants][: table.size]
+    return [*area.chunks, bytes(abi.ALIGNMENT - area.size % abi.ALIGNMENT)]
 
 
 def checksum(executable: Executable) -> tuple[int, int]:
     """Of the weights file: the sum of its 32-bit words, and the sum of its running values."""
-    weights, padding = weights_file(executable)
-    whole = len(weights) - len(weights) % _PIECE
-    pieces = [weights[start : start + _PIECE] for start in range(0, whole, _PIECE)]
-    total = totals = 0
-    for piece in [*pieces, b"".join([weights[whole:], padding])]:
-        running = np.frombuffer(piece, "<u4").cumsum(dtype=np.uint64)
-        totals += total * len(running) + int(running.sum())
-        total += int(running[-1])
+    total, totals, rest = 0, 0, b""
+    for chunk in weights_file(executable):
+        for start in range(0, len(chunk), _PIECE):
+            piece = rest + chunk[start : start + _PIECE]
+            words = np.frombuffer(piece, "<u4", len(piece) // 4)
+            totals += total * words.size + int(words.cumsum(dtype=np.uint64).sum())
+            total, rest = total + int(words.sum(dtype=np.uint64)), piece[words.nbytes :]
     return total % 2**64, totals % 2**64
 
 
@@ -127,6 +135,7 @@ def runtime_source(executable: Executable, name: str, entry: str) -> str:
         entry=entry,
         input_count=len(executable.inputs),
         output_count=len(executable.outputs),
+        constant_count=_table_length(executable),
         weights_bytes=sum(map(len, weights_file(executable))),
         checksum=checksum(executable),
         features=executable.features,

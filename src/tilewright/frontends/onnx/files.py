@@ -23,7 +23,9 @@ from tilewright.ir.dtypes import ALL, BOOL, U8, Array, DType, bit_width
 from tilewright.ir.graph import expect
 from tilewright.options import Weight
 from tilewright.runtime.files import open_regular, read_file, version_of
+from tilewright.runtime.memory import weights_buffer
 
+_LARGE_TENSOR = 1 << 17
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_PROBLEM = "is a Git LFS pointer and not the real file: run `git lfs pull`"
 _IR_VERSION_TAG = b"\x08"
@@ -144,7 +146,7 @@ class ModelFile:
                 end = size if end is None else end
                 _require_within(location, start, end, size)
                 file.seek(start)
-                count = file.readinto((data := np.empty(end - start, U8)).data)
+                count = file.readinto((data := _room(end - start)).data)
         except FileNotFoundError:
             raise Error(f"{where} is missing: there is no file {path}") from None
         except OSError as error:
@@ -159,6 +161,11 @@ def data_files_of(model: Path) -> list[Path]:
     with located(file.label):
         file.load()
     return list(file.data_paths.values())
+
+
+def _room(nbytes: int) -> Array:
+    """A large tensor stays out of the C library's heap, which keeps what is freed within it."""
+    return weights_buffer(nbytes) if nbytes >= _LARGE_TENSOR else np.empty(nbytes, U8)
 
 
 def _require_within(location: str, start: int, end: int, size: int) -> None:

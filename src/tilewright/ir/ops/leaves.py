@@ -51,6 +51,11 @@ class Constant(Op):
     def evaluate(self, *operands: Array) -> Array:
         return self.value
 
+    def release(self) -> None:
+        """Gives up a weight's data, which it is then an error to ask for. A small one keeps it."""
+        if isinstance(self._key, int) and self.scalar is None:  # Both are known from now on.
+            vars(self).pop("value", None)
+
 
 @record
 class Sizes(Op):
