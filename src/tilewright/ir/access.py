@@ -10,17 +10,16 @@ from tilewright.ir import ops
 from tilewright.ir.composites import Normalizer, Rotary
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, regroup
-from tilewright.ir.sizes import Size, Symbol, symbols_in
+from tilewright.ir.sizes import Symbol, symbols_in
 
 _SWEPT = "swept"
 
 
-def swept_index(kept: Iterable[Size], operand: Node, axes: Sequence[int]) -> Index:
-    """An index that runs over all of `axes`, and is `kept` along the others."""
-    others = iter(kept)
+def _swept(operand: Node, partners: Iterable[int | None], index: Index) -> Index:
+    """It is `index` along the axes that have partners, and runs over all of the others."""
     return tuple(
-        coordinate(f"{_SWEPT}{axis}", size) if axis in axes else next(others)
-        for axis, size in enumerate(operand.shape)
+        coordinate(f"{_SWEPT}{axis}", operand.shape[axis]) if partner is None else index[partner]
+        for axis, partner in enumerate(partners)
     )
 
 
@@ -53,14 +52,12 @@ def operand_indices(node: Node, index: Index) -> list[tuple[Node, Index | None]]
             return [(x, index) for x in operands]
         case ops.View():
             return [(operands[0], node.op.source_index(index, operands[0].shape))]
-        case ops.Reduce(axes=axes):
-            return [(operands[0], swept_index(index, operands[0], axes))]
-        case Normalizer(axes=axes):
-            return [
-                (operands[0], index),
-                (operands[0], swept_index(kept_part(index, axes), node, axes)),
-                *((scalar, ()) for scalar in operands[1:]),
-            ]
+        case ops.Reduce() | Normalizer() if axes := node.axis_map():
+            # Along a mixed axis it needs its own element, and also all of the others.
+            own = axes.operands[0]
+            apart = tuple(None if axis in axes.mixed else axis for axis in own)
+            indices = [_swept(operands[0], x, index) for x in dict.fromkeys([own, apart])]
+            return [*((operands[0], x) for x in indices), *((x, ()) for x in operands[1:])]
         case Rotary(axis, interleaved):
             at, size = index[axis], node.shape[axis]
             other = at + 1 - 2 * (at % 2) if interleaved else (at + size // 2) % size

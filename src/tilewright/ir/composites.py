@@ -5,15 +5,17 @@ The interpreter, the minimal pipeline and most kernels see only that decompositi
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from tilewright.ir import functions as fn
+from tilewright.ir.axes import AxisMap, Order, alike, places
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import FLOATS, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node, Op, TensorType, expect
-from tilewright.ir.ops import Constant, Pointwise, Windows
+from tilewright.ir.ops import AlongAxis, Constant, Pointwise, Windows
 from tilewright.ir.sizes import Shape, Size, maximum, product
 from tilewright.records import record
 
@@ -78,6 +80,12 @@ class Normalizer(Unary):
         expect(valid, f"{x} has no axes {list(self.axes)}")
         return x
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        return alike([x.rank for x in operands], mixed=self.axes)
+
+    def permuted(self, order: Order) -> Self:
+        return replace(self, axes=tuple(sorted(places(self.axes, order))))
+
     def shifted(self, b: Builder, x: Node) -> Node:
         return b.sub(x, b.reduce(Combiner.MAXIMUM, x, self.axes, keep=True))
 
@@ -139,7 +147,7 @@ class LayerNorm(Norm):
 
 
 @record
-class Rotary(Composite):
+class Rotary(Composite, AlongAxis):
     """`rotary(x, cos, sin)` is `x*cos + turn(x)*sin`, all of one shape.
 
     `turn` maps each pair `(p, q)` along `axis` to `(-q, p)`. The pairs are neighbours if
@@ -224,6 +232,14 @@ class Attention(Composite):
         expect(extras == wanted, f"the extras must be {wanted}, not {extras}")
         return TensorType(self.dtype, (*q.shape[:-1], v.shape[-1]))
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        """A query's position is one of the extras, so a causal mask goes with its queries."""
+        *batch, queries, width = range(operands[0].rank)
+        rows, whole = (*batch, queries, None), (*batch, None, None)
+        extras = [rows] * (len(self.score.inputs) - 1)
+        parameters = [whole] * (len(operands) - 3 - len(extras))
+        return AxisMap((rows, whole, (*batch, None, width), *extras, *parameters), pinned=2)
+
     def adjusted(self, b: Builder, product: Node, *extras: Node) -> Node:
         """Applies `score` to whole tensors."""
         return _mapped(b, self.score, product, *extras)
@@ -282,6 +298,11 @@ class Conv(Composite):
         expect(valid and w.shape[-1] % self.groups == 0, f"{x} cannot be convolved with {w}")
         counts = self.windows(x.shape, w.shape).counts
         return TensorType(self.dtype, (x.shape[0], *counts, w.shape[-1]))
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        last = operands[0].rank - 1
+        image, filters = (*range(last), None), (*[None] * last, last)
+        return AxisMap((image, filters), range(1, last + (self.groups > 1)), pinned=last + 1)
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
         x, w = operands

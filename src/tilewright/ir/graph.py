@@ -17,6 +17,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 
 from tilewright.errors import Error
+from tilewright.ir.axes import AxisMap, Order
 from tilewright.ir.dtypes import Array, DType, short_name
 from tilewright.ir.indexing import split_linear
 from tilewright.ir.sizes import Atom, Expr, Shape, Size, Symbol, named_atoms, product, symbols_in
@@ -62,7 +63,9 @@ def _type_text(dtype: DType, shape: Shape) -> str:
 
 @record
 class Op:
-    """An operation. A subclass declares its attributes, its shape rule and its NumPy meaning."""
+    """An operation. A subclass declares its attributes, its shape rule, its NumPy meaning, and
+    what it does to axes.
+    """
 
     arithmetic: ClassVar[bool] = False
     """Whether `evaluate` wants its operands in their working type."""
@@ -86,6 +89,14 @@ class Op:
     def evaluate(self, *operands: Array) -> Array:
         """The result, for an op whose sizes are all static. The caller rounds it to its dtype."""
         raise NotImplementedError
+
+    def axis_map(self, *operands: TensorType) -> AxisMap | None:
+        """Without one, no transpose or slice moves through the op."""
+        return None
+
+    def permuted(self, order: Order) -> Self:
+        """The op that does the same to its first operand in `order`. Attributes may name axes."""
+        return self
 
     def attributes(self) -> dict[str, Any]:
         kind: type = type(self)
@@ -162,6 +173,9 @@ class Node:
         self.users: dict[Node, None] = {}
         self.table: object = None
         """That of the graph which holds it, and None once it is erased."""
+
+    def axis_map(self) -> AxisMap | None:
+        return self.op.axis_map(*[operand.type for operand in self.operands])
 
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.type}>"

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.ir import functions as fn
+from tilewright.ir.axes import AxisMap
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite, Conv
 from tilewright.ir.dtypes import F32, FLOATS, I32, INTEGERS, working_type
@@ -27,10 +28,23 @@ def _expect_parameters(x: TensorType, scale: TensorType, zero: TensorType) -> No
 
 
 @record
-class Quantize(Composite):
-    """`quantize(x, scale, zero)` is `round(x / scale) + zero`, saturated to the type of `zero`."""
+class _Scaled(Composite):
+    """Takes a tensor, a scale and a zero point. The last two may have axes of size 1."""
 
     reported = False
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        shape = operands[0].shape
+        partners = (
+            tuple(axis if size == shape[axis] else None for axis, size in enumerate(x.shape))
+            for x in operands
+        )
+        return AxisMap(tuple(partners), pinned=len(shape))
+
+
+@record
+class Quantize(_Scaled):
+    """`quantize(x, scale, zero)` is `round(x / scale) + zero`, saturated to the type of `zero`."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, scale, zero = operands
@@ -47,10 +61,8 @@ class Quantize(Composite):
 
 
 @record
-class Dequantize(Composite):
+class Dequantize(_Scaled):
     """`dequantize(values, scale, zero)` is `(values - zero) * scale`, in the type of `scale`."""
-
-    reported = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         values, scale, zero = operands

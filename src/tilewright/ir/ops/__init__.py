@@ -3,12 +3,13 @@
 from tilewright.ir.ops.contractions import ArgSort, MatMul, Reduce, Scan, TruePositions
 from tilewright.ir.ops.control import If, Loop
 from tilewright.ir.ops.leaves import Constant, Input, Iota, Sizes
-from tilewright.ir.ops.movement import Concat, Gather, Pad, Scatter
+from tilewright.ir.ops.movement import AlongAxis, Concat, Gather, Pad, Scatter
 from tilewright.ir.ops.pointwise import Bitcast, Cast, Elementwise, Pointwise
 from tilewright.ir.ops.structure import Append, BindSize, Kernel, MultiResult, Result, Seed
 from tilewright.ir.ops.views import Broadcast, Reshape, Slice, Transpose, View, Windows
 
 __all__ = [
+    "AlongAxis",
     "Append",
     "ArgSort",
     "BindSize",

@@ -1,10 +1,15 @@
 """Ops that work along whole axes."""
 
+from dataclasses import replace
+from typing import Self
+
 import numpy as np
 
+from tilewright.ir.axes import AxisMap, Order, places
 from tilewright.ir.dtypes import BOOL, FLOATS, I64, NUMBERS, Array, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
+from tilewright.ir.ops.movement import AlongAxis
 from tilewright.ir.sizes import Size
 from tilewright.records import record
 
@@ -28,6 +33,13 @@ class Reduce(Op):
         (x,) = operands
         start = self.combiner.identity(x.dtype)
         return np.asarray(self.combiner.ufunc.reduce(x, self.axes, x.dtype, initial=start))
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        axes, kept = range(operands[0].rank), iter(range(operands[0].rank))
+        return AxisMap((tuple(None if axis in self.axes else next(kept) for axis in axes),))
+
+    def permuted(self, order: Order) -> Self:
+        return replace(self, axes=tuple(sorted(places(self.axes, order))))
 
 
 @record
@@ -55,9 +67,13 @@ class MatMul(Op):
         a, b = (x.astype(dtype, copy=False) for x in operands)
         return np.asarray(a @ b)
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        *batch, rows, columns = range(operands[0].rank)
+        return AxisMap(((*batch, rows, None), (*batch, None, columns)), pinned=2)
+
 
 @record
-class Scan(Op):
+class Scan(AlongAxis):
     """Each element combined with all before it along `axis`."""
 
     combiner: Combiner
@@ -76,7 +92,7 @@ class Scan(Op):
 
 
 @record
-class ArgSort(Op):
+class ArgSort(AlongAxis):
     """The i64 indices that sort `axis`. Ties keep their order, and NaN counts as the highest."""
 
     axis: int

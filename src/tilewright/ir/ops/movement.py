@@ -1,10 +1,13 @@
 """Ops that move elements without computing on them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.ir.axes import AxisMap, Order, alike, permute
 from tilewright.ir.dtypes import I64, Array
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Op, TensorType, expect
@@ -12,8 +15,20 @@ from tilewright.ir.sizes import Size, ints
 from tilewright.records import record
 
 
+class AlongAxis(Op):
+    """Works along one axis, which a subclass has as an attribute, and leaves the others apart."""
+
+    axis: int
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        return alike([x.rank for x in operands], mixed=[self.axis])
+
+    def permuted(self, order: Order) -> Self:
+        return replace(self, axis=order.index(self.axis))  # type: ignore[call-arg]
+
+
 @record
-class Concat(Op):
+class Concat(AlongAxis):
     """Joins the operands along `axis`."""
 
     axis: int
@@ -51,6 +66,13 @@ class Pad(Op):
         result[tuple(slice(start, start + size) for start, size, _ in parts)] = x
         return result
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        amounts = enumerate(zip(self.before, self.after, strict=True))
+        return alike([operands[0].rank, 0], mixed=[axis for axis, x in amounts if x != (0, 0)])
+
+    def permuted(self, order: Order) -> Self:
+        return type(self)(permute(self.before, order), permute(self.after, order))
+
 
 def _expect_indices(data: TensorType, indices: Sequence[TensorType]) -> None:
     valid = len(indices) == data.rank > 0 and set(indices) == {TensorType(I64, indices[0].shape)}
@@ -80,6 +102,10 @@ class Gather(Op):
         data, *indices = operands
         _check_range(data, indices)
         return np.asarray(data[tuple(indices)], data.dtype)
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        data, *indices = operands
+        return AxisMap(((None,) * data.rank, *(tuple(range(x.rank)) for x in indices)))
 
 
 @record

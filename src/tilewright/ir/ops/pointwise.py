@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tilewright.ir.axes import AxisMap, alike
 from tilewright.ir.dtypes import BOOL, F64, FLOATS, INTEGERS, Array, DType, extremes, working_type
 from tilewright.ir.functions import SELECT, Function
 from tilewright.ir.graph import Op, TensorType, expect
@@ -11,6 +12,9 @@ from tilewright.records import record
 @record
 class Pointwise(Op):
     """Operands and result have one shape, and the op holds for any shape."""
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        return alike([x.rank for x in operands])
 
 
 @record

@@ -1,9 +1,11 @@
 """Ops that only change how elements are addressed. Kernels fold them into their indexing."""
 
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
+from tilewright.ir.axes import AxisMap, Order, alike, permute
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Op, TensorType, expect
 from tilewright.ir.indexing import Index, regroup
@@ -38,7 +40,10 @@ class Transpose(View):
         return operands[0].transpose(self.permutation)
 
     def source_index(self, index: Index, source: Shape) -> Index:
-        return tuple(index[axis] for axis in self.inverse)
+        return permute(index, self.inverse)
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        return AxisMap((self.inverse,), pinned=len(self.permutation))
 
 
 @record
@@ -96,6 +101,11 @@ class Broadcast(View):
             for axis, size in zip(self.axes, source, strict=True)
         )
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        pairs = zip(self.axes, operands[0].shape, strict=True)
+        partners = tuple(axis if size == self.shape[axis] else None for axis, size in pairs)
+        return AxisMap((partners,), pinned=len(self.shape))
+
 
 @record
 class Slice(View):
@@ -124,6 +134,13 @@ class Slice(View):
     def source_index(self, index: Index, source: Shape) -> Index:
         parts = zip(self.starts, self.steps, index, strict=True)
         return tuple(start + step * position for start, step, position in parts)
+
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        (x,), cuts = operands, zip(self.starts, self.steps, self.shape, strict=True)
+        return alike([x.rank], [i for i, cut in enumerate(cuts) if cut != (0, 1, x.shape[i])])
+
+    def permuted(self, order: Order) -> Self:
+        return type(self)(*(permute(x, order) for x in (self.starts, self.steps, self.shape)))
 
 
 @record

@@ -1,17 +1,15 @@
-"""For each kind of op, how to compute only a cut of its result.
+"""How to compute only a cut of an op's result.
 
 A rule takes the cut that the node's users share. It returns the node's result with that cut made,
 or None if the op needs the whole of that axis.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Attention, Conv, Normalizer, Rotary
-from tilewright.ir.graph import Graph, Node
-from tilewright.ir.quantization import Dequantize, Quantize
+from tilewright.ir.graph import Graph, Node, Op
 from tilewright.ir.scaled import BlockMatMul
 from tilewright.ir.sizes import product
 from tilewright.passes.slices.cuts import Cut, cuts_of, narrowed, selected, shared_cuts
@@ -52,102 +50,29 @@ def rule(narrow: Narrowing[Root]) -> Narrowing[Root]:
     return narrow
 
 
-def _on_operands(b: Builder, node: Node, cut: Cut, chosen: Container[int] | None = None) -> Node:
-    """The same op, on operands of which all, or those at the `chosen` positions, are cut."""
+@rule
+def slice_before_op(b: Builder, node: Node, op: Op, cut: Cut) -> Node | None:
+    """`slice(x @ w)` → `slice(x) @ w`, and so along any axis whose positions an op keeps apart"""
+    axes = None if isinstance(op, ops.Slice) else node.axis_map()  # Two slices merge instead.
+    parallel = axes.parallel(cut.axis) if axes else {}
+    if not parallel:
+        return None
     operands = [
-        narrowed(b, x, cut) if chosen is None or position in chosen else x
-        for position, x in enumerate(node.operands)
+        narrowed(b, x, cut.on(parallel[i])) if i in parallel else x
+        for i, x in enumerate(node.operands)
     ]
-    return b.emit(node.op, *operands)
-
-
-@rule
-def slice_before_pointwise(b: Builder, node: Node, op: ops.Pointwise, cut: Cut) -> Node:
-    """`slice(f(x, y))` → `f(slice(x), slice(y))`"""
-    return _on_operands(b, node, cut)
-
-
-@rule
-def slice_before_quantization(b: Builder, node: Node, op: Quantize | Dequantize, cut: Cut) -> Node:
-    """`slice(quantize(x, scale, zero))` → `quantize(slice(x), …)`, with their own scales"""
-    whole = node.shape[cut.axis]
-    chosen = [i for i, x in enumerate(node.operands) if x.shape[cut.axis] == whole]
-    return _on_operands(b, node, cut, chosen)
-
-
-@rule
-def slice_before_normalizer(b: Builder, node: Node, op: Normalizer, cut: Cut) -> Node | None:
-    """`slice(softmax(x))` → `softmax(slice(x))`, if it keeps whole groups"""
-    return None if cut.axis in op.axes else _on_operands(b, node, cut, [0])
-
-
-@rule
-def slice_across_axis(
-    b: Builder, node: Node, op: Rotary | ops.Concat | ops.Scan | ops.ArgSort, cut: Cut
-) -> Node | None:
-    """`slice(rotary(x, cos, sin))` → `rotary(slice(x), slice(cos), slice(sin))`, off its axis"""
-    return None if cut.axis == op.axis else _on_operands(b, node, cut)
-
-
-@rule
-def slice_before_pad(b: Builder, node: Node, op: ops.Pad, cut: Cut) -> Node | None:
-    """`slice(pad(x))` → `pad(slice(x))`, along an axis that is not padded"""
-    is_padded = (op.before[cut.axis], op.after[cut.axis]) != (0, 0)
-    return None if is_padded else _on_operands(b, node, cut, [0])
-
-
-@rule
-def slice_before_reduction(b: Builder, node: Node, op: ops.Reduce, cut: Cut) -> Node:
-    """`slice(sum(x))` → `sum(slice(x))`"""
-    kept = [axis for axis in range(node.operands[0].rank) if axis not in op.axes]
-    return _on_operands(b, node, cut.on(kept[cut.axis]))
-
-
-@rule
-def slice_before_matmul(b: Builder, node: Node, op: ops.MatMul, cut: Cut) -> Node:
-    """`slice(x @ w)` → `slice(x) @ w` for rows, `x @ slice(w)` for columns, and both for a batch"""
-    return _on_operands(b, node, cut, {-2: [0], -1: [1]}.get(cut.axis - node.rank))
+    if isinstance(op, ops.Broadcast):
+        op = ops.Broadcast(cut.applied_to(op.shape), op.axes)
+    return b.emit(op, *operands)
 
 
 @rule
 def slice_before_block_matmul(b: Builder, node: Node, op: BlockMatMul, cut: Cut) -> Node:
     """As for a matmul, but that the weights lie by columns"""
+    a, *weights = node.operands
     if cut.axis == node.rank - 1:
-        return _on_operands(b, node, cut.on(0), [1, 2, 3])
-    return _on_operands(b, node, cut, [0])
-
-
-@rule
-def slice_before_attention(b: Builder, node: Node, op: Attention, cut: Cut) -> Node:
-    """`slice(attention(q, k, v, mask))` → `attention(slice(q), k, v, slice(mask))`
-
-    A query's position is one of the extras, so a causal mask moves with the rest.
-    """
-    of_queries = [0, *range(3, 2 + len(op.score.inputs))]
-    return _on_operands(b, node, cut, {-2: of_queries, -1: [2]}.get(cut.axis - node.rank))
-
-
-@rule
-def slice_before_convolution(b: Builder, node: Node, op: Conv, cut: Cut) -> Node | None:
-    """`slice(conv(x, w))` → `conv(slice(x), w)` for a batch, and `conv(x, slice(w))` for filters"""
-    if cut.axis == node.rank - 1 and op.groups == 1:
-        return _on_operands(b, node, cut, [1])
-    return _on_operands(b, node, cut, [0]) if cut.axis == 0 else None
-
-
-@rule
-def slice_before_transpose(b: Builder, node: Node, op: ops.Transpose, cut: Cut) -> Node:
-    """`slice(transpose(x))` → `transpose(slice(x))`"""
-    return _on_operands(b, node, cut.on(op.permutation[cut.axis]))
-
-
-@rule
-def slice_before_spreading(b: Builder, node: Node, op: ops.Broadcast, cut: Cut) -> Node | None:
-    """`slice(broadcast(x))` → `broadcast(slice(x))`, along an axis that is not stretched"""
-    (x,) = node.operands
-    if cut.axis not in op.axes or x.shape[axis := op.axes.index(cut.axis)] != node.shape[cut.axis]:
-        return None
-    return b.emit(ops.Broadcast(cut.applied_to(op.shape), op.axes), narrowed(b, x, cut.on(axis)))
+        return b.emit(op, a, *(narrowed(b, x, cut.on(0)) for x in weights))
+    return b.emit(op, narrowed(b, a, cut), *weights)
 
 
 @rule

@@ -19,13 +19,14 @@ from operator import itemgetter
 from typing import TypeAlias
 
 from tilewright.ir import ops
+from tilewright.ir.axes import Order
 from tilewright.ir.graph import Graph, Node, merge_sources
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.simplify import simplify
 from tilewright.passes.transposes.carry import RESULT, Form, carry
 from tilewright.passes.transposes.costs import Move, best_move
 from tilewright.passes.transposes.layouts import Layouts, Region, transposes_beside
-from tilewright.passes.transposes.orders import Order, identity, is_free, operand_order
+from tilewright.passes.transposes.orders import identity, is_free, operand_order
 
 MAX_ROUNDS = 8
 """A node moves once in a round. It needs another only if a second permutation then reaches it."""

@@ -1,26 +1,24 @@
-"""How each op carries a permutation. An op that is not declared here stops it.
+"""How an op carries a permutation: by its `AxisMap`, but for three that have more ways.
 
-A declaration is given the order of one operand, or of the result, and answers with the same
-computation on permuted tensors, or with None if there is no such thing.
+Given the order of one operand, or of the result, it answers with the same computation on permuted
+tensors, or with None if there is no such thing.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from functools import lru_cache
 from itertools import product
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from tilewright.ir import composites, ops
+from tilewright.ir import ops
+from tilewright.ir.axes import Order, Partners, permute
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import matching_runs
-from tilewright.passes.transposes.orders import Order, identity, long_order, permute, places
-from tilewright.records import record
+from tilewright.passes.transposes.orders import identity, is_transparent, long_order
 
 RESULT = -1
 """The port of the result. Those of the operands count from 0."""
 
 
-@record
-class Form:
+class Form(NamedTuple):
     """A way to compute a node: `op`, on its operands in these orders, gives it in `result`."""
 
     op: Op
@@ -33,35 +31,41 @@ def written_form(node: Node) -> Form:
     return Form(node.op, tuple(enumerate(map(identity, node.operands))), identity(node))
 
 
-Carrier: TypeAlias = Callable[[Any, Node, int, Order], Form | None]
-_CARRIERS: dict[type, Carrier] = {}
-
-
 def carry(node: Node, port: int, order: Order) -> Form | None:
     """The form of `node` that has `order` at `port`."""
-    for kind in type(node.op).__mro__:
-        if kind in _CARRIERS:
-            return _CARRIERS[kind](node.op, node, port, order)
-    return None
+    match node.op:
+        case ops.Reshape():
+            return _reshape(node, port, order)
+        case ops.Gather():
+            return _gather(node, port, order)
+        case ops.MatMul() if order[-2:] == (node.rank - 1, node.rank - 2):
+            return Form(node.op, ((1, order), (0, order)), order)  # (a @ b)ᵀ is bᵀ @ aᵀ.
+    axes = None if is_transparent(node) else node.axis_map()
+    if axes is None or any(order[i] != i for i in range(len(order))[::-1][: axes.pinned]):
+        return None
+    outer = order if port == RESULT else _follow(order, _links(axes.operands[port]), node.rank)
+    inner = [
+        order if i == port else _follow(outer, _back(_links(partners)), len(partners))
+        for i, partners in enumerate(axes.operands)
+    ]
+    return Form(node.op.permuted(inner[0]), tuple(enumerate(inner)), outer)
 
 
-def _carries(*kinds: type[Op]) -> Callable[[Carrier], Carrier]:
-    def register(carrier: Carrier) -> Carrier:
-        _CARRIERS.update(dict.fromkeys(kinds, carrier))
-        return carrier
-
-    return register
+Links: TypeAlias = tuple[tuple[int, int], ...]
+"""Pairs of an axis of an operand and an axis of the result that move together."""
 
 
-def _alike(op: Op, node: Node, order: Order) -> Form:
-    """The result and every operand but the scalars take the same order."""
-    return Form(op, tuple(enumerate(order if x.rank else () for x in node.operands)), order)
+@lru_cache(maxsize=1 << 8)
+def _links(partners: Partners) -> Links:
+    return tuple((axis, partner) for axis, partner in enumerate(partners) if partner is not None)
 
 
-Links: TypeAlias = Collection[tuple[int, int]]
-"""Pairs of an axis of the first operand and an axis of the result that move together."""
+@lru_cache(maxsize=1 << 8)
+def _back(links: Links) -> Links:
+    return tuple((b, a) for a, b in links)
 
 
+@lru_cache(maxsize=1 << 10)
 def _follow(order: Order, links: Links, rank: int) -> Order:
     """The linked axes take their partners' order, and the others stay where they are."""
     linked = dict.fromkeys(b for axis in order for a, b in links if a == axis)
@@ -73,61 +77,17 @@ def _both_orders(node: Node, links: Links, port: int, order: Order) -> tuple[Ord
     """The orders of the first operand and of the result, given one of them."""
     if port == 0:
         return order, _follow(order, links, node.rank)
-    return _follow(order, [(b, a) for a, b in links], node.operands[0].rank), order
+    return _follow(order, _back(links), node.operands[0].rank), order
 
 
-@_carries(ops.Pointwise)
-def _pointwise(op: ops.Pointwise, node: Node, port: int, order: Order) -> Form:
-    return _alike(op, node, order)
-
-
-@_carries(ops.Concat, ops.Scan, ops.ArgSort, composites.Rotary)
-def _along_axis(op: Any, node: Node, port: int, order: Order) -> Form:
-    return _alike(replace(op, axis=order.index(op.axis)), node, order)
-
-
-@_carries(composites.Normalizer)
-def _normalizer(op: composites.Normalizer, node: Node, port: int, order: Order) -> Form:
-    return _alike(replace(op, axes=tuple(sorted(places(op.axes, order)))), node, order)
-
-
-@_carries(ops.Slice, ops.Pad)
-def _per_axis(op: Op, node: Node, port: int, order: Order) -> Form:
-    """Every attribute has an entry for each axis."""
-    attributes = {name: permute(value, order) for name, value in op.attributes().items()}
-    return _alike(replace(op, **attributes), node, order)
-
-
-@_carries(ops.MatMul)
-def _matmul(op: ops.MatMul, node: Node, port: int, order: Order) -> Form | None:
-    """Batch axes move freely, and `(a @ b)ᵀ` is `bᵀ @ aᵀ`."""
-    rows, columns = identity(node)[-2:]
-    if order[-2:] == (columns, rows):
-        return Form(op, ((1, order), (0, order)), order)
-    return _alike(op, node, order) if order[-2:] == (rows, columns) else None
-
-
-@_carries(composites.Attention)
-def _attention(op: composites.Attention, node: Node, port: int, order: Order) -> Form | None:
-    return _alike(op, node, order) if order[-2:] == identity(node)[-2:] else None
-
-
-@_carries(ops.Reduce)
-def _reduce(op: ops.Reduce, node: Node, port: int, order: Order) -> Form:
-    kept = [axis for axis in identity(node.operands[0]) if axis not in op.axes]
-    inner, outer = _both_orders(node, [(axis, i) for i, axis in enumerate(kept)], port, order)
-    return Form(replace(op, axes=tuple(sorted(places(op.axes, inner)))), ((0, inner),), outer)
-
-
-@_carries(ops.Reshape)
-def _reshape(op: ops.Reshape, node: Node, port: int, order: Order) -> Form | None:
+def _reshape(node: Node, port: int, order: Order) -> Form | None:
     """The axes that are merged or split must stay together, and in sequence."""
     (x,) = node.operands
-    links = [
+    links = tuple(
         link
         for old, new in matching_runs(x.shape, node.shape)
         for link in product(long_order(x, identity(x)[old]), long_order(node, identity(node)[new]))
-    ]
+    )
     inner, outer = _both_orders(node, links, port, order)
     runs_stay_whole = all(
         long_order(value, given) == long_order(value, implied)
@@ -140,8 +100,7 @@ def _reshape(op: ops.Reshape, node: Node, port: int, order: Order) -> Form | Non
     return Form(reshape, ((0, inner),), outer) if runs_stay_whole else None
 
 
-@_carries(ops.Gather)
-def _gather(op: ops.Gather, node: Node, port: int, order: Order) -> Form:
+def _gather(node: Node, port: int, order: Order) -> Form:
     """Any two orders would be right. Linking them keeps the gather itself from transposing."""
     data, *indices = node.operands
     links = [(axis, axis) for axis in identity(node)]
@@ -151,5 +110,5 @@ def _gather(op: ops.Gather, node: Node, port: int, order: Order) -> Form:
             for axis, index in enumerate(indices)
             for along in (index.op.axes if isinstance(index.op, ops.Broadcast) else identity(node))
         ]
-    inner, outer = _both_orders(node, links, port, order)
-    return Form(op, ((0, inner), *((1 + axis, outer) for axis in inner)), outer)
+    inner, outer = _both_orders(node, tuple(links), port, order)
+    return Form(node.op, ((0, inner), *((1 + axis, outer) for axis in inner)), outer)

@@ -11,19 +11,17 @@ from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import composites, ops, scaled
+from tilewright.ir.axes import Order, permute, places
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node, Op, Sources
 from tilewright.passes.transposes.carry import Form, written_form
 from tilewright.passes.transposes.orders import (
-    Order,
     identity,
     is_free,
     is_transparent,
     long_order,
     operand_order,
     origin,
-    permute,
-    places,
 )
 from tilewright.targets.target import Position, TransposePolicy
 

@@ -1,26 +1,12 @@
-"""Orders of axes. Putting `x` in order `p` means `transpose(x, p)`."""
-
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias, TypeVar
+"""Which orders of a node's axes differ in memory, and how views pass a demand for one on."""
 
 from tilewright.ir import ops
+from tilewright.ir.axes import Order, permute, places
 from tilewright.ir.graph import Node
-
-Order: TypeAlias = tuple[int, ...]
-T = TypeVar("T")
 
 
 def identity(node: Node) -> Order:
     return tuple(range(node.rank))
-
-
-def permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
-    return tuple(items[axis] for axis in order)
-
-
-def places(axes: Iterable[int], order: Order) -> Order:
-    """Where `axes` stand in `order`. So it is also the transpose from `order` to another order."""
-    return tuple(map(order.index, axes))
 
 
 def long_order(node: Node, order: Order) -> list[int]:
@@ -37,7 +23,7 @@ def is_free(node: Node, have: Order, want: Order) -> bool:
 
 def is_transparent(node: Node) -> bool:
     """Transposes and broadcasts have no layout of their own: they only pass a demand on."""
-    return isinstance(node.op, ops.Transpose | ops.Broadcast)
+    return isinstance(node.op, (ops.Transpose, ops.Broadcast))
 
 
 def operand_order(view: Node, order: Order) -> Order:
