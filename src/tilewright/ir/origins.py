@@ -152,7 +152,7 @@ class Origins:
         ]
         if len(ordered) > MOST_LISTED:
             texts.append(f"{len(ordered) - MOST_LISTED} more")
-        return " and ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
+        return " and ".join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
 
 
 def _sizes_in_elements(node: Node) -> Iterable[Size]:
