@@ -21,7 +21,6 @@ from tests.random_graphs.reference import Reference
 from tests.support import assert_close
 from tilewright.frontends import read
 from tilewright.ir.interpreter import interpret
-from tilewright.ir.printer import format_graph
 
 QUICK, SOAK = 60, 360
 
@@ -102,18 +101,12 @@ def check_scaled_kernels(case):
         assert_close(actual, expected, 1e-5, terms=abs(expected).max(initial=0))
 
 
-def has_winograd(case):
-    """Its tiles round exact values, and spread extreme ones."""
-    compiled = lowered(read(case.proto), case.target, case.optimize, case.precision)
-    return "winograd" in format_graph(compiled.program.graph)
-
-
 def check(case, path):
     model = tw.compile(case.proto, threads=3, cache=False, **case.options)
     model.save(path)
     models = model, tw.load(path, threads=1)
     peers = Peers(case) if case.precision == 32 and not case.sketch.is_whole else None
-    for kind, n, lengths in CALLS[:3] if has_winograd(case) else CALLS:
+    for kind, n, lengths in CALLS:
         try:
             with np.errstate(all="ignore"):
                 check_calls(case, models, kind, n, lengths, peers)

@@ -25,7 +25,7 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.ir.verifier import MalformedGraphError, verify
-from tilewright.kernels.task import Launch
+from tilewright.kernels.launches import Launch
 from tilewright.passes.assemble import assemble_concats
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose
@@ -185,7 +185,7 @@ class Compiled:
             units=tuple(units),
             declared=self.program.declared and self.program.interface,
             guards=self.program.guards,
-            launches=tuple((x.function, labels_of(node.sources)) for node, x in self.launched),
+            launches=tuple((x.name, labels_of(node.sources)) for node, x in self.launched),
         )
 
     @cached_property

@@ -29,4 +29,4 @@ def test_sharing(first, second, units):
     b = Builder()
     compiled = assert_runs_right(program_of(b, first(b), second(b)), [{"n": 3, "m": 37}])
     assert len(compiled.launched) == 2
-    assert len({launch.function for _, launch in compiled.launched}) == units
+    assert len({launch.name for _, launch in compiled.launched}) == units

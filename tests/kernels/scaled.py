@@ -9,14 +9,14 @@ import numpy as np
 
 from tilewright.ir import ops
 from tilewright.ir.interpreter import Interpreter
-from tilewright.ir.scaled import ScaledMatMul
 from tilewright.pipeline import Compiled
+from tilewright.plans.products import ScaledProduct
 from tilewright.runtime.model import Model
 
 
 def is_scaled(node):
     body = node.op.body.nodes() if isinstance(node.op, ops.Kernel) else []
-    return any(isinstance(x.op, ScaledMatMul) for x in body)
+    return any(isinstance(x.op, ScaledProduct) for x in body)
 
 
 class Replay(Interpreter):

@@ -16,9 +16,9 @@ from tilewright.ir.dtypes import BF16, F16, F32, F64, FLOATS, I8, I32, U8, worki
 from tilewright.ir.functions import Combiner
 from tilewright.ir.ops import Kernel, Windows
 from tilewright.ir.sizes import Symbol
-from tilewright.ir.winograd import Winograd
 from tilewright.passes.context import Context
 from tilewright.pipeline import run_passes
+from tilewright.plans.winograd import Winograd
 from tilewright.runtime.model import Model
 from tilewright.targets import find_target
 

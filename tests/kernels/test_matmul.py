@@ -135,3 +135,12 @@ def test_large_weights_behind_a_cast(dtype):
     b = Builder()
     product = b.matmul(b.input(F32, [M, 300]), b.cast(weights(b, [300, 90], dtype), F32))
     assert_runs_right(program_of(b, product), SIZES[3:5])
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("columns", [24, 48, 96, 100])
+def test_panels_of_f64_that_are_no_multiple_of_a_vector_of_f32(columns, target):
+    b = Builder()
+    weights = b.constant(np.random.default_rng(0).standard_normal((8, columns)))
+    program = program_of(b, b.matmul(b.input(weights.dtype, [5, 8]), weights))
+    assert_runs_right(program, target=target, tolerance=1e-13)

@@ -15,8 +15,9 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F16, F32, F64, U8
 from tilewright.ir.interpreter import interpret
-from tilewright.ir.scaled import BlockMatMul, ScaledAttention, ScaledMatMul
+from tilewright.ir.scaled import BlockMatMul, ScaledAttention
 from tilewright.ir.sizes import Symbol
+from tilewright.plans.products import ScaledProduct
 from tilewright.runtime import cpu
 from tilewright.runtime.model import Model
 
@@ -44,7 +45,7 @@ def with_weights(weights, dtype=F32):
 
 def formats_of(compiled):
     kernels = (x.op.body for x in compiled.program.graph.nodes() if hasattr(x.op, "body"))
-    scaled = ScaledMatMul | ScaledAttention
+    scaled = ScaledProduct | ScaledAttention
     return [str(x.op.format) for body in kernels for x in body.nodes() if isinstance(x.op, scaled)]
 
 

@@ -10,10 +10,10 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F16, F32
 from tilewright.ir.functions import Combiner
 from tilewright.ir.interpreter import interpret
-from tilewright.ir.winograd import Winograd
 from tilewright.kernels.matrices import Matrix
 from tilewright.passes.context import Context
 from tilewright.pipeline import run_passes
+from tilewright.plans.winograd import Winograd
 from tilewright.targets import find_target
 
 TARGET = find_target("x86-64-avx2")

@@ -13,7 +13,7 @@ from tilewright.ir.graph import TensorType
 from tilewright.ir.origins import Origins
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import MAX_SIZE, Symbol
-from tilewright.kernels.task import THREADS
+from tilewright.kernels.blocks import THREADS
 from tilewright.runtime.abi import DTYPE_CODES, MAX_RANK, Status, Tensor
 from tilewright.vector.ir import INDEX, POINTER, STATUS, Function, Type, Value
 from tilewright.vector.symbolic import SizeBuilder

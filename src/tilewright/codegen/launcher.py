@@ -7,7 +7,9 @@ from tilewright.codegen.context import RunContext
 from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Size, minimum
-from tilewright.kernels.task import THREADS, Launch
+from tilewright.kernels.blocks import THREADS
+from tilewright.kernels.launches import Header, Launch
+from tilewright.kernels.routines import Argument, Routine, Word
 from tilewright.vector import ir
 from tilewright.vector.ir import POINTER, Value
 
@@ -29,9 +31,15 @@ class Launcher:
 
     def launch(self, step: schedule.Launch, scratch: Value, addresses: Sequence[Value]) -> None:
         b, body, launch = self.b, step.kernel.body, self.launches[step]
-        words = [b.constant(self._numbers[step]), scratch, b.size(launch.scratch), *addresses]
-        words += map(b.size, launch.sizes)
-        words += [b.constant(0)] * (launch.second_tasks != 0)
+
+        def value(word: Word) -> Value:
+            if isinstance(word, Routine | str):
+                name = word if isinstance(word, str) else word.name
+                return b.emit(ir.AddressOf(name), [], POINTER)
+            return addresses[word.position] if isinstance(word, Argument) else b.size(word)
+
+        words = [b.constant(self._numbers[step]), scratch, b.size(launch.scratch), b.constant(0)]
+        words += map(value, launch.closure)
         (arguments,) = self._arguments.results
         assert isinstance(self._arguments.op, ir.Reserve)
         self._arguments.op = ir.Reserve(max(self._arguments.op.nbytes, 8 * len(words)))
@@ -40,7 +48,7 @@ class Launcher:
         if fault := self.origins.index_fault(step.node):
             self.context.explain(fault.problem, [b.size(size) for size in fault.shown])
         any_elements: Size = minimum(sum(x.type.count for x in body.outputs), 1)
-        task = b.emit(ir.AddressOf(launch.function), [], POINTER)
+        task = value(launch.closure[0])
 
         def run(tasks: Size, cycles: Size) -> None:
             threads = b.min(b.size(THREADS), b.max(b.size(cycles // CYCLES_PER_THREAD), 1))
@@ -50,5 +58,5 @@ class Launcher:
 
         run(launch.tasks, launch.cycles)
         if launch.second_tasks != 0:
-            b.store(b.constant(1), b.offset(arguments, len(words) - 1, I64))
+            b.store(b.constant(1), b.offset(arguments, Header.IS_SECOND.value, I64))
             run(launch.second_tasks, launch.cycles // SECOND_LAUNCH_SHARE)

@@ -14,7 +14,7 @@ from tilewright.ir import ops
 from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Size, ints, product, symbols_in
-from tilewright.kernels.task import THREADS
+from tilewright.kernels.blocks import THREADS
 from tilewright.records import record
 from tilewright.runtime.abi import ALIGNMENT
 from tilewright.vector.builder import Values

@@ -1,7 +1,6 @@
-"""Units: each distinct kernel, and each microkernel that one calls, is emitted once.
+"""Units: each distinct task function, and each routine that a kernel needs, is emitted once.
 
-Two kernels are the same unit if they have one structure, whatever their sizes are called. A
-microkernel's name spells out all that it depends on, and so is its key.
+Two kernels share a task function if they have one structure, whatever their sizes are called.
 """
 
 from __future__ import annotations
@@ -13,10 +12,11 @@ from itertools import islice
 from tilewright.bufferize import schedule
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node, Op
-from tilewright.ir.sizes import Atom, Size, Substitution, Symbol, atoms_in, named_atoms, terms
-from tilewright.kernels import emit_kernel
+from tilewright.ir.sizes import Atom, Expr, Size, Substitution, Symbol, atoms_in, named_atoms, terms
+from tilewright.kernels import ARRANGED, EMITTERS
+from tilewright.kernels.launches import CallSite, Launch, pitch_symbol
 from tilewright.kernels.pointwise import has_own_code
-from tilewright.kernels.task import Launch, pitch_symbol
+from tilewright.kernels.task import Task
 from tilewright.passes.decompose import decompose_body
 from tilewright.targets import Target
 from tilewright.vector.ir import Function, Module
@@ -55,9 +55,19 @@ class Units:
         return list(islice(self.module.values(), count, None))
 
     def _emit(self, kernel: ops.Kernel, row_axes: tuple[int, ...]) -> Launch:
-        name = f"{kernel.kind}_{len(self._emitted)}"
-        primitive = decompose_body(kernel, has_own_code)
-        return emit_kernel(self.module, name, primitive, self.target, row_axes)
+        name, kind = f"{kernel.kind}_{len(self._emitted)}", type(kernel.description)
+        if kind in ARRANGED:
+            site = CallSite(name, kernel.body, self.target, row_axes)
+            launch = ARRANGED[kind](site, kernel.description)
+        else:
+            kernel = decompose_body(kernel, has_own_code)
+            task = Task(self.module, CallSite(name, kernel.body, self.target, row_axes))
+            launch = EMITTERS[kind](task, kernel.description)
+        pending = launch.routines
+        while pending:
+            if (routine := pending.pop()).name not in self.module:
+                pending += routine.emit(self.module, self.target)
+        return launch
 
 
 def _structure(graph: Graph, anchors: Sequence[Node] = ()) -> tuple[tuple[Op, ...], Hashable]:
@@ -114,5 +124,9 @@ def _with_sizes(launch: Launch, values: dict[Atom, Size]) -> Launch:
     if not values:
         return launch
     change = Substitution(values)
+    closure = tuple(change(x) if isinstance(x, Expr) else x for x in launch.closure)
     amounts = launch.tasks, launch.scratch, launch.cycles, launch.shared, launch.second_tasks
-    return Launch(launch.function, tuple(map(change, launch.sizes)), *map(change, amounts))
+    tasks, scratch, cycles, shared, second_tasks = map(change, amounts)
+    return Launch(
+        launch.name, closure, tasks, scratch, cycles, shared, second_tasks, launch.callees
+    )

@@ -7,12 +7,11 @@ import numpy as np
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Composite
-from tilewright.ir.dtypes import F32, F64, FLOATS, U8, U32, Array, working_type
+from tilewright.ir.dtypes import F32, FLOATS, U8, U32, Array, working_type
 from tilewright.ir.graph import Node, Op, TensorType, expect
 from tilewright.ir.layouts import Pack
 from tilewright.ir.number_formats import NumberFormat
-from tilewright.ir.ops import MatMul
-from tilewright.ir.scaled_blocks import decode_left, decode_right, encode_left, encode_right
+from tilewright.ir.scaled_blocks import encode_left, encode_right
 from tilewright.ir.sizes import ceil_div, ints
 
 ELEMENTS_AT_ONCE = 1 << 17
@@ -98,27 +97,6 @@ class NarrowAndPack(Pack):
                 runs = np.ascontiguousarray(part, F32).reshape(self.runs, depth // self.runs, -1)
                 words = encode_right(self.format, runs).reshape(-1, part.shape[1])
                 super().fill(packed[item][first : first + step], words)
-
-
-@dataclass(frozen=True)
-class ScaledMatMul(MatMul):
-    """The product of A's rows of blocks and B's columns of blocks."""
-
-    format: NumberFormat
-    foldable = False
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        (a, b), format = operands, self.format
-        blocks = b.shape[-2] // format.right_words
-        valid = (a.shape[:-2], a.shape[-1]) == (b.shape[:-2], blocks * format.left_words)
-        valid &= b.dtype == U32 and (a.dtype == U32 if format.narrows_left else a.dtype in FLOATS)
-        expect(valid, f"{a} cannot be multiplied by {b} as {format}")
-        return TensorType(self.dtype, (*a.shape[:-1], b.shape[-1]))
-
-    def evaluate(self, *operands: Array) -> Array:
-        a, b = operands
-        left = decode_left(self.format, a) if self.format.narrows_left else a.astype(F64)
-        return np.asarray(left @ decode_right(self.format, b))
 
 
 @dataclass(frozen=True, kw_only=True)

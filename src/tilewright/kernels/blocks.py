@@ -1,16 +1,31 @@
-"""Cutting an axis into blocks."""
+"""Cutting work into blocks and tasks. The cuts may depend on the threads, but no result does."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import TypeAlias
 
-from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, round_up
+from tilewright.ir.sizes import Size, Symbol, ceil_div, known_le, maximum, minimum, round_up
+from tilewright.records import record
 from tilewright.vector.symbolic import SizeBuilder
 
+THREADS = Symbol("?threads")
+"""How many threads the run may use."""
 
-@dataclass(frozen=True)
+TASK_CYCLES = 4096
+"""About the least work that hides the cost of taking a task."""
+
+TASKS_PER_THREAD = 4
+"""Enough for the others to make up for a thread that falls behind."""
+
+CACHE_LINE = 64
+
+Span: TypeAlias = tuple[Size, Size]
+"""A start and a length."""
+
+
+@record
 class Blocks:
     """`total` elements in blocks of `size`, of which the last may be shorter."""
 
@@ -18,7 +33,7 @@ class Blocks:
     size: Size
 
     @staticmethod
-    def even(total: Size, count: Size, multiple: int) -> Blocks:
+    def even(total: Size, count: Size, multiple: int = 1) -> Blocks:
         """At most `count` blocks of about equal size."""
         return Blocks(total, round_up(maximum(ceil_div(total, maximum(count, 1)), 1), multiple))
 
@@ -28,7 +43,7 @@ class Blocks:
             return 1
         return ceil_div(self.total, self.size)
 
-    def span(self, b: SizeBuilder, number: Size, longest: int | None = None) -> tuple[Size, Size]:
+    def span(self, b: SizeBuilder, number: Size, longest: int | None = None) -> Span:
         """Where a block starts, and its length, which is known to be at most `longest`."""
         if self.count == 1:
             return 0, self.total
@@ -39,9 +54,34 @@ class Blocks:
         return number * size, b.let(length, None if longest is None else longest + 1)
 
 
+def short_tasks(pieces: Size, cycles: Size) -> Blocks:
+    """For pieces of work that share nothing, and take so many `cycles` in all."""
+    return Blocks.even(pieces, ceil_div(cycles, TASK_CYCLES))
+
+
+def few_tasks(pieces: Size, most: Size, others: Size = 1) -> Blocks:
+    """For pieces that share some work, as the panels of a product share a block of A.
+
+    A task takes up to `most` of them, if that leaves enough tasks. There are `others` such lists.
+    """
+    spare = pieces * others // (TASKS_PER_THREAD * THREADS)
+    return Blocks(pieces, minimum(maximum(spare, 1), most))
+
+
+def fewest_tasks(pieces: Size, most: Size, fewest: Size) -> Blocks:
+    """For pieces that share much work. A task takes up to `most` of them.
+
+    It takes fewer, down to `fewest`, if the threads then get equal shares.
+    """
+    needed = ceil_div(pieces, most)
+    return Blocks.even(
+        pieces, maximum(needed, minimum(round_up(needed, THREADS), pieces // fewest))
+    )
+
+
 @contextmanager
 def pieces(
-    b: SizeBuilder, span: tuple[Size, Size], size: Size, count: Size | None = None
+    b: SizeBuilder, span: Span, size: Size, count: Size | None = None
 ) -> Iterator[tuple[Size, Size, Size]]:
     """Loops over the pieces of `size` that a span touches, with the span's bounds within each.
 

@@ -11,9 +11,10 @@ from tilewright.ir.kernels import BoxKernel
 from tilewright.ir.sizes import Size, minimum
 from tilewright.kernels import pointwise
 from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.epilogue import Epilogue
+from tilewright.kernels.launches import Launch
 from tilewright.kernels.matrices import Matrix
-from tilewright.kernels.task import Launch, Task
+from tilewright.kernels.sinks import Epilogue
+from tilewright.kernels.task import Task
 from tilewright.vector.ir import INDEX, Value
 
 MOST_CHANNELS = 256
@@ -61,9 +62,9 @@ def emit_boxes(task: Task, kernel: BoxKernel) -> Launch:
         _each_tap(task, down, (box, i), image.shape[0], take_line)
 
     elements.each(most[0], pool)
-    (epilogue,) = Epilogue.all_of(task.body, [node])
-    result = Matrix(node, lambda i, c: (box, *unflatten(i, (height, width)), c), most[0], depth)
-    epilogue.emit(task, result, (0, most[0]), (first, count), most, {node: block}, dtype)
+    result, epilogue = Matrix.any_of(node, 1), Epilogue.of(task.body, node)
+    sink = task.keep.closure(epilogue.sink(task.site, result, MOST_CHANNELS, most[0] * most[1]))
+    task.invoke(sink, box, 0, most[0], first, count, block, most[1], 0)
     return task.finish(boxes * channels.count, node.type.count * TYPICAL_TAPS // elements.width)
 
 

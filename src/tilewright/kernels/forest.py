@@ -14,10 +14,11 @@ from tilewright.ir.dtypes import I64, DType
 from tilewright.ir.forest import EQUALITY, FLAG_BITS, NAN_HOLDS, Forest, blank
 from tilewright.ir.graph import Node
 from tilewright.ir.kernels import ForestKernel
-from tilewright.ir.sizes import Size, ceil_div, ints, round_up
+from tilewright.ir.sizes import Size, ints
 from tilewright.kernels import pointwise
-from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.task import THREADS, Launch, Task
+from tilewright.kernels.blocks import fewest_tasks
+from tilewright.kernels.launches import Launch
+from tilewright.kernels.task import Task
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
@@ -45,7 +46,7 @@ def emit_forest(task: Task, kernel: ForestKernel) -> Launch:
     b, (x, roots, *_) = task.b, node.operands
     features, trees = ints([x.shape[1], roots.shape[0]])
     most_rows = min(max(ROW_BYTES // (features * x.dtype.itemsize), 1), MOST_ROWS)
-    blocks = Blocks.even(x.shape[0], round_up(ceil_div(x.shape[0], most_rows), THREADS), 1)
+    blocks = fewest_tasks(x.shape[0], most_rows, 1)
     first, rows = blocks.span(b, task.index, most_rows)
     walks = _Walks(task, node, node.op, rows, most_rows)
     totals = _Totals(task, node, node.op, rows, most_rows)

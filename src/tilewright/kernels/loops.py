@@ -14,13 +14,13 @@ from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
 from tilewright.ir.kernels import LoopKernel
-from tilewright.ir.sizes import Shape, Size, ceil_div, known_le, maximum, product
-from tilewright.kernels.blocks import Blocks, pieces
+from tilewright.ir.sizes import Shape, Size, known_le, maximum, product
+from tilewright.kernels.blocks import Blocks, pieces, short_tasks
+from tilewright.kernels.launches import Launch
 from tilewright.kernels.polling import polling_if_long
-from tilewright.kernels.task import Launch, Task
+from tilewright.kernels.task import Task
 from tilewright.vector.ir import Value
 
-TASK_CYCLES = 4096
 COLUMN_BLOCK = 4096
 LONG_ROW = 128
 """Shorter rows are joined with the axis before them, where that keeps accesses contiguous."""
@@ -46,7 +46,7 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
         )
         columns = long[-1:] if side_by_side else []
     else:
-        row_axis = max((axis for axis, _ in task.rows.values()), default=0)
+        row_axis = max((axis for axis, _ in task.site.rows.values()), default=0)
         inner, columns = [], _joinable(body, shape, [axis for axis in long if axis >= row_axis])
     reused = _reused(body, symbolic, inner[0]) if len(inner) == 1 and not columns else set()
     outer = [axis for axis in long if axis not in inner + columns]
@@ -94,7 +94,7 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
     rows = product(sizes(outer))
     units = rows * blocks.count
     cycles = _cycles(body) // elements.width + units * 8
-    chunks = Blocks.even(units, ceil_div(cycles, TASK_CYCLES), 1)
+    chunks = short_tasks(units, cycles)
     span = chunks.span(b, task.index)
 
     def walk() -> None:

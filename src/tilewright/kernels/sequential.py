@@ -1,7 +1,6 @@
 """Kernels whose elements depend on one another: scans, scatters and the search for true ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
@@ -9,19 +8,20 @@ from tilewright.ir.dtypes import BOOL, I64, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, split_linear, unflatten
 from tilewright.ir.kernels import ScanKernel, ScatterKernel, TruePositionsKernel
-from tilewright.ir.sizes import Shape, Size, ceil_div, product
+from tilewright.ir.sizes import Shape, Size, product
 from tilewright.kernels import pointwise
-from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.task import TRIPS_PER_POLL, Launch, Task
+from tilewright.kernels.blocks import Blocks, short_tasks
+from tilewright.kernels.launches import Launch
+from tilewright.kernels.task import TRIPS_PER_POLL, Task
+from tilewright.records import record
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Value
 
-TASK_ELEMENTS = 4096
 BLOCK = 32
 """How many elements are tested at once, in the hope that none needs a closer look."""
 
 
-@dataclass(frozen=True)
+@record
 class Line:
     """The elements along one axis of a node, and of its operand."""
 
@@ -46,7 +46,7 @@ def for_each_line(
     others = x.shape[:axis] + x.shape[axis + 1 :]
     outer, columns = (others[:-1], others[-1]) if in_lanes else (others, 1)
     blocks = Blocks(columns, task.elements.accumulator_width(columns))
-    chunks = Blocks.even(product(outer) * blocks.count, ceil_div(x.type.count, TASK_ELEMENTS), 1)
+    chunks = short_tasks(product(outer) * blocks.count, x.type.count)
     first, count = chunks.span(b, task.index)
     with b.each(first + count, first, chunks.total) as unit:
         start, width = blocks.span(b, unit % blocks.count)

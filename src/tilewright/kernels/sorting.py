@@ -6,7 +6,6 @@ on, most elements lose to the last one kept, and are rejected a vector at a time
 in the length whatever the data, and memory is in proportion to the result.
 """
 
-from dataclasses import dataclass
 from functools import partial
 
 from tilewright.ir import ops
@@ -14,8 +13,10 @@ from tilewright.ir.dtypes import FLOATS, I32, I64, U32, U64, DType, extremes, wo
 from tilewright.ir.kernels import SortKernel
 from tilewright.ir.sizes import Size, known_le, maximum, minimum
 from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.launches import Launch
 from tilewright.kernels.sequential import BLOCK, Line, any_among, for_each_line
-from tilewright.kernels.task import Launch, Task
+from tilewright.kernels.task import Task
+from tilewright.records import record
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, Operand, Type, Value
 
@@ -42,7 +43,7 @@ def sort_key(b: Builder, x: Value, descending: bool) -> Value:
     return ~key if descending else key
 
 
-@dataclass(frozen=True)
+@record
 class Entries:
     """Keys in scratch memory, each with the position that it came from."""
 

@@ -1,4 +1,4 @@
-"""Gives each matmul's B the signs that the target multiplies, and lays out constants in panels."""
+"""Gives each matmul its plan, and lays out constant weights in the panels that the plan reads."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,7 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.sizes import ints, is_static
 from tilewright.passes.context import Context
+from tilewright.plans.products import Plan, Product
 from tilewright.rewrite.driver import RuleSet, apply_rules
 from tilewright.rewrite.patterns import Captures, op, optional
 
@@ -61,7 +62,7 @@ def pack_weights(graph: Graph, context: Context) -> None:
     def match_signs(b: Builder, node: Node, op: ops.MatMul) -> Node | None:
         """`a @ w` → `a @ (w + 128) - 128 * sum(a)`, if a wider product takes that. It is exact."""
         a, right = node.operands
-        if right.dtype not in _OTHER_SIGN:
+        if right.dtype not in _OTHER_SIGN or isinstance(op, Product):
             return None
         other, shift = _OTHER_SIGN[right.dtype]
         old, new = (target.product(node.dtype, a.dtype, x) for x in (right.dtype, other))
@@ -71,19 +72,23 @@ def pack_weights(graph: Graph, context: Context) -> None:
         return b.sub(b.emit(op, a, _with_other_sign(b, right)), b.mul(sums, shift))
 
     @rules.add
-    def pack(b: Builder, node: Node, op: ops.MatMul) -> Node | None:
-        """`a @ weights` → `a @ unpack(pack(weights))`, with narrow weights kept narrow"""
-        a, right = node.operands
-        if (found := constant_weights(right)) is None:
+    def plan(b: Builder, node: Node, op: ops.MatMul) -> Node | None:
+        """`a @ weights` → `product(a, unpack(pack(weights)))`, with narrow weights kept narrow"""
+        if isinstance(op, Product):
             return None
-        (weights, axes), dtype = found, working_type(node.dtype)
-        product = target.product(dtype, a.dtype, weights.dtype, _pairs_fit(weights))
-        if not product.loads(weights.dtype):
-            return None
-        (depth, columns), ways = ints(weights.shape[-2:]), product.ways
-        packed = b.emit(Pack(target.panel_width(dtype, columns), ways), weights)
-        unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
-        return b.emit(op, a, b.broadcast(unpacked, right.shape, axes))
+        (a, right), dtype = node.operands, working_type(node.dtype)
+        columns, found = right.shape[-1], constant_weights(right)
+        if found:
+            weights, axes = found
+            instruction = target.product(dtype, a.dtype, weights.dtype, _pairs_fit(weights))
+            if instruction.loads(weights.dtype):
+                plan, ways = Plan.of(target, instruction, columns, weights.dtype), instruction.ways
+                depth, columns = ints(weights.shape[-2:])
+                packed = b.emit(Pack(plan.width, ways), weights)
+                unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
+                return b.emit(Product(op.dtype, plan), a, b.broadcast(unpacked, right.shape, axes))
+        plan = Plan.of(target, target.product(dtype, a.dtype, right.dtype), columns)
+        return b.emit(Product(op.dtype, plan), a, right)
 
     apply_rules(graph, rules)
 

@@ -9,11 +9,12 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, F64, Array
 from tilewright.ir.graph import Node, Sources
 from tilewright.ir.program import Program
-from tilewright.ir.scaled import ScaledAttention, ScaledMatMul
+from tilewright.ir.scaled import ScaledAttention
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
 from tilewright.passes.narrow import narrowed
 from tilewright.pipeline import Compiled, lower, pass_names, run_passes
+from tilewright.plans.products import ScaledProduct
 from tilewright.runtime.model import Model
 
 
@@ -62,7 +63,7 @@ def product_errors(
     for node in graph.nodes():
         b = Builder(graph, node.sources)
         narrow = narrowed(b, node, context)
-        if isinstance(narrow, Node) and isinstance(narrow.op, ScaledMatMul | ScaledAttention):
+        if isinstance(narrow, Node) and isinstance(narrow.op, ScaledProduct | ScaledAttention):
             products.append((node.sources, str(narrow.op.format)))
             wide = b.cast(node, F32)
             parts = b.sub(b.cast(narrow, F32), wide), wide

@@ -130,7 +130,7 @@ def _kernel_results(
     graph.outputs = sorted(results, key=lambda node: order[node.operands[0]])
     exposed = replace(program, output_names=list(map(str, range(len(results)))))
     compiled = Compiled(exposed, context)
-    names: dict[Node, str] = {node: launch.function for node, launch in compiled.launched}
+    names: dict[Node, str] = {node: launch.name for node, launch in compiled.launched}
     actual = Model(compiled.executable).run(inputs).values()
     expected = interpret(exposed, inputs, wide=True).values()
     for result, *arrays in zip(graph.outputs, actual, expected, strict=True):

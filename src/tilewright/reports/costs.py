@@ -4,9 +4,9 @@ from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Composite, Conv, Normalizer
 from tilewright.ir.graph import Graph, Node, Sources, TensorType
 from tilewright.ir.quantization import Dequantize, Quantize
-from tilewright.ir.scaled import ScaledMatMul
 from tilewright.ir.sizes import Size, estimate, minimum, product
-from tilewright.ir.winograd import Winograd
+from tilewright.plans.products import ScaledProduct
+from tilewright.plans.winograd import Winograd
 
 _SELECTING = (ops.Gather, ops.Slice, ops.Windows)
 _ONE_FOR_ONE = (*_SELECTING, ops.View, ops.Pointwise, ops.Concat, ops.Pad, Quantize, Dequantize)
@@ -50,7 +50,7 @@ def _uses_all(node: Node, count: Size) -> bool:
 def _flops(node: Node, count: Size) -> Size:
     operands = node.operands
     match node.op:
-        case ScaledMatMul(format=format):
+        case ScaledProduct(format=format):
             return 2 * count * (operands[0].shape[-1] // format.left_words) * format.block
         case ops.MatMul():
             return 2 * count * operands[0].shape[-1]

@@ -11,10 +11,11 @@ from tilewright.ir.dtypes import short_name
 from tilewright.ir.graph import Graph, Node, Sources
 from tilewright.ir.origins import module_of
 from tilewright.ir.program import Program
-from tilewright.ir.scaled import ScaledAttention, ScaledMatMul
+from tilewright.ir.scaled import ScaledAttention
 from tilewright.options import Options, Shapes, StatePairs
 from tilewright.passes.context import Context, Remark
 from tilewright.pipeline import Compiled, pass_names, run_passes
+from tilewright.plans.products import ScaledProduct
 from tilewright.reports.costs import chief_sources, cost_of
 from tilewright.runtime.shield import shielded
 
@@ -92,7 +93,7 @@ def lower_and_report(program: Program, context: Context) -> tuple[Compiled, Repo
     run_passes(program, context, names[names.index("decompose") :])
     compiled = Compiled(program, context)
     places = {node: place for place, (node, _) in enumerate(compiled.launched)}
-    kernels = tuple(_describe(node, launch.function, places) for node, launch in compiled.launched)
+    kernels = tuple(_describe(node, launch.name, places) for node, launch in compiled.launched)
     raised = {name: counts[name] for name in RAISED if counts[name]}
     return compiled, Report(raised, kernels, tuple(context.remarks))
 
@@ -111,7 +112,7 @@ def _describe(node: Node, name: str, places: dict[Node, int]) -> KernelReport:
     products = [x for x in body.nodes() if isinstance(x.op, ops.MatMul | Attention | Conv)]
     multiplied = products[0].operands[:2] if products else body.outputs[:1]
     dtype = "*".join(dict.fromkeys(short_name(x.dtype) for x in multiplied))
-    if products and isinstance(products[0].op, ScaledMatMul | ScaledAttention):
+    if products and isinstance(products[0].op, ScaledProduct | ScaledAttention):
         dtype = str(products[0].op.format)
     reads = sorted({places[x] for x in map(_producer, node.operands) if x in places})
     flops, nbytes = (size if isinstance(size, int) else str(size) for size in cost_of(body))

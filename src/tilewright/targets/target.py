@@ -88,9 +88,6 @@ MATRIX_BLOCK = 32
 WIDEST_SPAN = 4
 """In vectors: lanes that read further apart are gathered."""
 
-MOST_PANELS = 4
-"""How many panels of B one task of a product may take."""
-
 
 @record
 class Target:

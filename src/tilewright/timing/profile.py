@@ -89,7 +89,7 @@ def chrome_trace(executable: Executable, run: Sequence[Launch]) -> dict[str, Any
 
 def with_chief_sources(compiled: Compiled) -> Executable:
     """Its code, with the costliest nodes named first."""
-    named = ((code.function, labels_of(chief_sources(node))) for node, code in compiled.launched)
+    named = ((code.name, labels_of(chief_sources(node))) for node, code in compiled.launched)
     return replace(compiled.executable, launches=tuple(named))
 
 

@@ -120,7 +120,7 @@ def test_identical_kernels_are_compiled_once():
         x = b.apply(fn.TANH, b.matmul(x, weights(b, 8, 8)))
     compiled = assert_runs_right(program_of(b, x), SIZES)
     assert len(compiled.launched) == 5
-    assert len({launch.function for _, launch in compiled.launched}) == 1
+    assert len({launch.name for _, launch in compiled.launched}) == 1
 
 
 def test_a_kernel_waits_for_the_sizes_that_it_uses():
@@ -167,5 +167,5 @@ def test_a_kernel_names_only_the_nodes_whose_work_it_does():
 
 
 def test_equal_bodies_agree_wherever_their_operands_were_made():
-    first, second, third = (launch.function for _, launch in attention_layers(3))
+    first, second, third = (launch.name for _, launch in attention_layers(3))
     assert first == second == third

@@ -21,13 +21,14 @@ from tilewright.kernels.attention.head import Head
 from tilewright.kernels.attention.panels import QueryPanel
 from tilewright.kernels.attention.rows import QueryRows
 from tilewright.kernels.attention.scaled import NarrowedKeys, ScaledPanel
-from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.epilogue import Epilogue
-from tilewright.kernels.task import THREADS, Launch, Task
+from tilewright.kernels.blocks import TASKS_PER_THREAD, THREADS, Blocks
+from tilewright.kernels.launches import Launch
+from tilewright.kernels.matrices import Matrix
+from tilewright.kernels.sinks import Epilogue
+from tilewright.kernels.task import Task
 from tilewright.vector.ir import Value
 
 FEW_QUERIES = 3
-TASKS_PER_THREAD = 6
 PANELS_PER_POLL = 4
 
 
@@ -37,11 +38,12 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
     q, k, v = node.operands[:3]
     dtype, total, features = working_type(node.dtype), q.shape[-2], v.shape[-1]
     width = task.target.panel_width(dtype, Symbol("queries"))  # The same for any number of them.
-    (epilogue,), result = Epilogue.all_of(task.body, [node]), task.scratch(dtype, width * features)
+    result, matrix = task.scratch(dtype, width * features), Matrix.any_of(node, node.rank - 2)
+    epilogue = Epilogue.of(task.body, node)
+    sink = task.keep.closure(epilogue.sink(task.site, matrix, features, width * features))
 
     def finish(head: Head) -> None:
-        matrix, most = head.matrix(node), (width, features)
-        epilogue.emit(task, matrix, head.queries, (0, features), most, {node: result}, dtype)
+        task.invoke(sink, head.item, *head.queries, 0, features, result, features, 0)
 
     # Probabilities that are reweighed need their totals first, which only panels have.
     few: Size = 0 if node.op.reweigh else minimum(maximum(FEW_QUERIES + 1 - total, 0), 1)

@@ -9,10 +9,11 @@ from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Guard
 from tilewright.ir.dtypes import F32, working_type
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.indexing import Index
+from tilewright.ir.indexing import Index, flatten
 from tilewright.ir.sizes import Size
 from tilewright.kernels import conversions, pointwise, vector_math
-from tilewright.kernels.matrices import Matrix, Span
+from tilewright.kernels.blocks import Span
+from tilewright.kernels.matrices import Matrix
 from tilewright.kernels.task import Task
 from tilewright.vector.ir import Type, Value
 
@@ -35,6 +36,14 @@ class Head:
 
     def matrix(self, node: Node) -> Matrix:
         return Matrix(node, lambda row, column: (*self.index, row, column), *node.shape[-2:])
+
+    def any(self, operand: int) -> Matrix:
+        """An operand of any head, of which this one is `item`."""
+        return Matrix.any_of(self.node.operands[operand], len(self.index))
+
+    @property
+    def item(self) -> Size:
+        return flatten(self.index, self.node.shape[:-2])
 
     def element(self, matrix: Matrix, row: Size, column: Size) -> Value:
         return self.task.elements.value(matrix.node, matrix.index(row, column))

@@ -11,11 +11,13 @@ from collections.abc import Callable
 from tilewright.ir.sizes import Size, known_le, maximum, minimum
 from tilewright.kernels.attention.head import Head
 from tilewright.kernels.attention.masks import keys_needed
-from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.matrices import Matrix, Span, stage, transpose_block
-from tilewright.kernels.panels import Panel, left_block, multiply, stage_panel
+from tilewright.kernels.blocks import Blocks, Span
+from tilewright.kernels.matrices import Alignment, Matrix, stage, transpose_block
+from tilewright.kernels.products.panels import Left, Panel, multiply
+from tilewright.kernels.products.sources import Block, Staging, copied_panels, left_source
+from tilewright.plans.products import Plan
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import Value
+from tilewright.vector.ir import POINTER, Value
 
 KEY_BLOCK = 128
 BLOCKS_PER_POLL = 256
@@ -26,6 +28,7 @@ class QueryPanel:
 
     def __init__(self, head: Head, width: int, most_keys: Size) -> None:
         self.head, self.task, self.dtype, self.width = head, head.task, head.dtype, width
+        self.plan = Plan(head.task.target.product(head.dtype, head.dtype, head.dtype), width)
         self.key_blocks = Blocks(keys_needed(head), KEY_BLOCK)
         self.most_keys = minimum(head.k.rows, KEY_BLOCK)
         self.scores = self.task.scratch(self.dtype, most_keys * width)
@@ -67,16 +70,22 @@ class QueryPanel:
 
     def stage_queries(self) -> Panel:
         head, depth = self.head, self.head.q.columns
-        room = self.task.scratch(self.dtype, depth * self.width)
-        source = head.q.flipped
-        return stage_panel(
-            self.task, source, (0, depth), head.queries, room, self.width, self.dtype
-        )
+        copied = copied_panels(self.task.site, self.plan, head.any(0).flipped, depth)
+        return Panel(self._fetch(copied, head.queries, (0, depth)), self.dtype, self.width)
+
+    def _left(self, a: Matrix, rows: Span, depth: Span, most: tuple[Size, Size]) -> Left:
+        block = left_source(Staging(self.task.site, self.plan, *most, Alignment(1, 1)), a)
+        address = self._fetch(block, rows, depth)
+        return Left(address, block.stride, block.by_columns, self.plan.instruction)
+
+    def _fetch(self, block: Block, across: Span, depth: Span) -> Value:
+        slot = self.task.keep.closure(block.source)
+        return self.task.invoke(slot, 0, self.head.item, *across, *depth, gives=POINTER)
 
     def multiply_keys(self, queries: Panel, keys: Span, scores: Value) -> None:
         task, depth = self.task, self.head.q.columns
-        k = left_block(task, self.head.k, keys, (0, depth), (self.most_keys, depth), self.dtype)
-        multiply(task, k, queries, scores, self.dtype, keys[1], depth, 0)
+        k = self._left(self.head.any(1), keys, (0, depth), (self.most_keys, depth))
+        multiply(task, k, queries, scores, keys[1], depth, 0)
 
     def score(self) -> None:
         head, queries = self.head, self.stage_queries()
@@ -134,9 +143,9 @@ class QueryPanel:
             block, keys = self.block(number)
             prepare(block, keys)
             most = (features, self.most_keys)
-            v = left_block(task, self.head.v.flipped, (0, features), keys, most, dtype)
+            v = self._left(self.head.any(2).flipped, (0, features), keys, most)
             weights = Panel(block, dtype, self.width)
-            multiply(task, v, weights, weighted, dtype, features, keys[1], number)
+            multiply(task, v, weights, weighted, features, keys[1], number)
         return weighted
 
     def weigh(self) -> Value:

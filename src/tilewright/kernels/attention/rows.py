@@ -15,10 +15,9 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, unflatten
 from tilewright.ir.sizes import Size, product
 from tilewright.kernels.attention.head import Head
-from tilewright.kernels.blocks import Blocks
+from tilewright.kernels.blocks import CACHE_LINE, Blocks
 from tilewright.kernels.elements import Advance
 from tilewright.kernels.matrices import Matrix, address_of
-from tilewright.kernels.microkernel import CACHE_LINE
 from tilewright.kernels.task import Task
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value

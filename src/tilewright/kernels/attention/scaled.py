@@ -10,10 +10,11 @@ from tilewright.ir.number_formats import NumberFormat
 from tilewright.ir.sizes import Size, ceil_div, maximum, minimum, round_up
 from tilewright.kernels.attention.head import Head
 from tilewright.kernels.attention.panels import KEY_BLOCK, QueryPanel
-from tilewright.kernels.matrices import Span, transpose_block
-from tilewright.kernels.microkernel import UNROLL
-from tilewright.kernels.narrow import narrow_rows, rounded_bits, scale_for
-from tilewright.kernels.panels import Left, Panel, multiply_blocks
+from tilewright.kernels.blocks import Span
+from tilewright.kernels.matrices import transpose_block
+from tilewright.kernels.products.microkernel import UNROLL
+from tilewright.kernels.products.narrow import narrow_rows, rounded_bits, scale_for
+from tilewright.kernels.products.panels import Left, Panel, multiply_blocks
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
@@ -104,7 +105,8 @@ class ScaledPanel(QueryPanel):
 
     def multiply_keys(self, queries: Panel, keys: Span, scores: Value) -> None:
         narrowed = self.narrowed
-        k = Left(self.task.b.at(narrowed.keys, keys[0] * narrowed.row, U32), narrowed.row, False)
+        start = self.task.b.at(narrowed.keys, keys[0] * narrowed.row, U32)
+        k = Left(start, narrowed.row, False, self.task.target.product_for(narrowed.format))
         multiply_blocks(self.task, narrowed.format, k, queries, scores, keys[1], narrowed.blocks, 0)
 
     def weigh(self) -> Value:
@@ -118,7 +120,9 @@ class ScaledPanel(QueryPanel):
             with b.each(length, keys[1]) as key:
                 self._clear(b.at(block, key * width, F32))
             self.each_vector(lambda lane: self._narrow_weights(block, keys, length, lane, weights))
-            v = Left(self.narrowed.values_of(number), features, True)
+            v = Left(
+                self.narrowed.values_of(number), features, True, task.target.product_for(OF_VALUES)
+            )
             multiply_blocks(task, OF_VALUES, v, weights, weighted, features, 1, number, length)
         self.normalize(weighted, features)
         return weighted

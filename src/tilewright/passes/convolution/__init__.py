@@ -15,7 +15,7 @@ from tilewright.ir.ops import Transpose
 from tilewright.ir.sizes import Size, known_le, product
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.convolution import scales
-from tilewright.passes.convolution.winograd import choose_method, emit_winograd
+from tilewright.passes.convolution.winograd import choose_tiles, emit_winograd
 from tilewright.rewrite.driver import apply_rules
 from tilewright.targets.target import WIDEST_SPAN
 
@@ -49,11 +49,14 @@ def _lower(b: Builder, node: Node, context: Context) -> Node:
     conv, (x, w), target = node.op, node.operands, context.target
     assert isinstance(conv, Conv)
     image = b.pad(x, (0, *conv.before, 0), (0, *conv.after, 0))
-    if method := choose_method(node, target, context.precision):
-        window, tile = ("x".join(map(str, x)) for x in (w.shape[:-2], method.tile))
-        message = f"a window of {window} runs by Winograd's method, in tiles of {tile}"
-        context.remarks.append(Remark("decompose", "applied", node.sources, message))
-        return emit_winograd(b, image, w, method, target)
+    if axes := choose_tiles(node, target, context.precision):
+        window, tile = "x".join(map(str, w.shape[:-2])), "x".join(str(x.tile) for x in axes)
+        if tiled := emit_winograd(b, image, w, axes, target):
+            message = f"a window of {window} runs by Winograd's method, in tiles of {tile}"
+            context.remarks.append(Remark("decompose", "applied", node.sources, message))
+            return tiled
+        message = "is summed directly, not by Winograd's method, as its filters look designed"
+        context.remarks.append(Remark("decompose", "missed", node.sources, message))
     inputs, outputs = w.shape[-2], w.shape[-1] // conv.groups
     if conv.groups > 1 and _is_narrow(inputs, outputs, target.lanes(F32)):
         no_padding = (0,) * len(conv.before)

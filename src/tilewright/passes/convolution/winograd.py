@@ -5,9 +5,8 @@ So it wants enough channels to hide the first, and enough pixels to hide the sec
 """
 
 import itertools
+from dataclasses import replace
 from math import prod
-
-import numpy as np
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
@@ -16,10 +15,19 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.sizes import Size, ints, is_static, round_up
-from tilewright.ir.winograd import Tiling, Winograd, rounding_gain
 from tilewright.options import FULL_PRECISION
+from tilewright.passes.convolution.filters import channel_weights, with_probes
 from tilewright.passes.narrow.formats import GRANULE, speed_of
-from tilewright.targets import Target
+from tilewright.plans.products import Plan
+from tilewright.plans.winograd import (
+    FEWEST_TILES,
+    MOST_TILES,
+    Tiling,
+    TransformAndPack,
+    Winograd,
+    rounding_gain,
+)
+from tilewright.targets import ProductInstruction, Target
 
 # Costs, in multiply-adds of the microkernel.
 TRANSFORM_COST = 7
@@ -40,8 +48,16 @@ MOST_ROUNDING_GAIN = 8.5
 MOST_GAIN_OF_AN_AXIS = 3.6
 """Longer tiles gain a speech synthesiser 4% in speed, and triple the error of its sound."""
 
+BLOCK_BYTES = 400 << 10
+"""What the transformed tiles of a task, or their products, may take of the second-level cache."""
 
-def choose_method(node: Node, target: Target, precision: int) -> Winograd | None:
+MOST_STORED_BYTES = 3 << 20
+"""Filters that would take more are stored as they are, and transformed as they are used."""
+TRANSFORMED_DEPTH, MOST_COLUMNS = 64, 256
+"""So many of their inputs are transformed at a time, for so many outputs in a task."""
+
+
+def choose_tiles(node: Node, target: Target, precision: int) -> tuple[Tiling, ...] | None:
     """The tiles that make a convolution fastest, if any beat a direct one."""
     conv, (x, w) = node.op, node.operands
     assert isinstance(conv, Conv)
@@ -68,8 +84,7 @@ def choose_method(node: Node, target: Target, precision: int) -> Winograd | None
     best = min(_candidates(conv, window), key=cost, default=None)
     if best is None or cost(best) * LEAST_GAIN >= direct * inputs * out_lanes:
         return None
-    # Transforming would turn an infinite weight into NaNs.
-    return Winograd(best) if np.isfinite(w.op.value).all() else None
+    return best
 
 
 def _candidates(conv: Conv, window: list[int]) -> list[tuple[Tiling, ...]]:
@@ -92,10 +107,29 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
-def emit_winograd(b: Builder, image: Node, w: Node, method: Winograd, target: Target) -> Node:
+def emit_winograd(
+    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], target: Target
+) -> Node | None:
+    """None if the filters were designed rather than trained."""
     assert isinstance(w.op, ops.Constant)
-    inputs, outputs = ints(w.shape[-2:])
-    filters = method.transforms.filter.astype(F32) @ w.op.value.reshape(-1, inputs * outputs)
-    constant = b.emit(ops.Constant(filters.reshape(-1, inputs, outputs)))
-    packed = b.emit(Pack(target.panel_width(F32, outputs)), constant)
-    return b.emit(method, image, b.emit(Unpack(outputs), packed))
+    if (weights := channel_weights(w.op.value)) is None:
+        return None
+    (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
+    plan = Plan.of(target, ProductInstruction.plain(F32), outputs, F32)
+    width, panels = plan.width, -(-outputs // plan.width)
+    filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
+    matrix = b.emit(ops.Constant(filters))
+    operands = [
+        b.emit(Unpack(outputs), b.emit(Pack(width), matrix)),
+        b.constant(weights),
+    ]
+    if positions * inputs * outputs * F32.itemsize <= MOST_STORED_BYTES:
+        transformed = b.emit(TransformAndPack(width, axes=axes), matrix)
+        operands.append(b.emit(Unpack(outputs), transformed))
+        plan, row = replace(plan, depth=inputs, panels=panels), inputs
+    else:
+        plan = replace(plan, depth=TRANSFORMED_DEPTH, panels=min(panels, MOST_COLUMNS // width))
+        row = plan.panels * width
+    fitting = BLOCK_BYTES // (positions * row * F32.itemsize)
+    (rows,) = ints([round_up(min(max(fitting, FEWEST_TILES), MOST_TILES), target.product_tile[0])])
+    return b.emit(Winograd(axes, replace(plan, rows=rows)), image, *operands)

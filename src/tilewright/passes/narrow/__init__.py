@@ -17,14 +17,15 @@ from tilewright.ir.folding import constant_of, scalar_of
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.number_formats import NumberFormat
-from tilewright.ir.scaled import BlockMatMul, Narrow, NarrowAndPack, ScaledAttention, ScaledMatMul
+from tilewright.ir.scaled import BlockMatMul, Narrow, NarrowAndPack, ScaledAttention
 from tilewright.ir.scaled_blocks import join_right
 from tilewright.ir.sizes import ints, known_le, round_up
-from tilewright.ir.winograd import Winograd
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.narrow import formats
 from tilewright.passes.pack import constant_weights, known_value
+from tilewright.plans.products import Plan, ScaledProduct
+from tilewright.plans.winograd import Winograd
 from tilewright.rewrite.driver import RuleSet, apply_rules
 
 FEWEST_COLUMNS = 16
@@ -47,7 +48,7 @@ def narrow_products(graph: Graph, context: Context) -> None:
     def narrow_product(
         b: Builder, node: Node, op: ops.MatMul | BlockMatMul | Attention | Winograd
     ) -> Node | None:
-        """`a @ weights` → `scaled_mat_mul(narrow(a), narrow_and_pack(weights))`, and the like"""
+        """`a @ weights` → `scaled_product(narrow(a), narrow_and_pack(weights))`, and the like"""
         if (
             isinstance(op, BlockMatMul)
             and (op.allowed_precision or FULL_PRECISION) < context.precision
@@ -103,10 +104,11 @@ def _block_product(b: Builder, node: Node, op: BlockMatMul, context: Context) ->
     precision = context.precision if working_type(a.dtype) == F32 else FULL_PRECISION
     format = formats.format_for_blocks(context.target, precision, op.bits, block, own_zeros)
     words = b.emit(ops.Constant(join_right(format, codes, np.ascontiguousarray(scales), zeros)))
-    packed = b.emit(Pack(context.target.panel_width(F32, columns)), words)
+    plan = Plan.scaled(context.target, format, columns)
+    packed = b.emit(Pack(plan.width), words)
     left = _left(b, _padded(b, a, block), format)
     right = b.broadcast(b.emit(Unpack(columns), packed), (*a.shape[:-2], *words.shape))
-    return b.emit(ScaledMatMul(F32, format), left, right)
+    return b.emit(ScaledProduct(F32, plan), left, right)
 
 
 @dataclass(frozen=True)
@@ -159,11 +161,12 @@ def _product(b: Builder, node: Node, context: Context) -> Node | str:
     ):
         return "its weights are huge or not finite"
     format = formats.format_for_floats(context.target, context.precision, depth // runs)
-    pack = NarrowAndPack(context.target.panel_width(F32, columns), format=format, runs=runs)
+    plan = Plan.scaled(context.target, format, columns)
+    pack = NarrowAndPack(plan.width, format=format, runs=runs)
     words = b.emit(Unpack(columns), b.emit(pack, weights))
     left = image.narrowed(b, format) if image else _left(b, a, format)
     shared = b.broadcast(words, (*right.shape[:-2], *words.shape[-2:]), axes)
-    return b.emit(ScaledMatMul(node.dtype, format), left, shared)
+    return b.emit(ScaledProduct(node.dtype, plan), left, shared)
 
 
 def _left(b: Builder, x: Node, format: NumberFormat) -> Node:

@@ -7,13 +7,14 @@ from tilewright.ir.convolution import Patches, is_pool
 from tilewright.ir.forest import Forest
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.kernels import Description
-from tilewright.ir.scaled import Narrow, ScaledAttention, ScaledMatMul
+from tilewright.ir.scaled import Narrow, ScaledAttention
 from tilewright.ir.suppression import Suppress
-from tilewright.ir.winograd import Winograd
+from tilewright.plans.products import Product, ScaledProduct
+from tilewright.plans.winograd import Winograd
 
 WITH_EPILOGUE: dict[type[Op], type[Description]] = {
-    ops.MatMul: kernels.MatMulKernel,
-    ScaledMatMul: kernels.MatMulKernel,
+    Product: kernels.MatMulKernel,
+    ScaledProduct: kernels.MatMulKernel,
     ScaledAttention: kernels.AttentionKernel,
     Attention: kernels.AttentionKernel,
     Conv: kernels.DepthwiseKernel,

@@ -8,11 +8,12 @@ from tilewright.ir import ops
 from tilewright.ir.access import follow, only_reshapes
 from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import Index, coordinates
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.anchors import kernel_with_epilogue, slides_over_image
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
+from tilewright.plans.products import Product
 from tilewright.targets import Position
 from tilewright.targets.target import keeps_rows
 
@@ -46,8 +47,14 @@ def absorb_padding(partition: Partition, context: Context) -> None:
     for pad in partition.nodes if context.optimize else ():
         if not isinstance(pad.op, ops.Pad) or not partition.is_unassigned(pad):
             continue
-        users = [user for user, _ in partition.uses(pad)]
-        if users and all(map(slides_over_image, users)) and pad not in partition.needed_in_memory:
+        uses = list(partition.uses(pad))
+        users = [user for user, _ in uses]
+        is_spatial = pad.rank > 1 and {
+            *pad.op.before[:: pad.rank - 1],
+            *pad.op.after[:: pad.rank - 1],
+        } == {0}
+        is_image = all(_is_image_of(user, pad, operand) for user, operand in uses)
+        if users and is_spatial and is_image and pad not in partition.needed_in_memory:
             # The last to add it owns it, and that must be the first to run.
             for user in sorted(users, key=partition.time, reverse=True):
                 partition.add(partition.owner[user], pad)
@@ -72,19 +79,32 @@ def absorb_scales(partition: Partition, context: Context) -> None:
                     partition.add(partition.owner[user], member)
 
 
+def _is_image_of(user: Node, pad: Node, operand: Node) -> bool:
+    """Whether `user`, whose `operand` leads to `pad`, slides over just that."""
+    if not slides_over_image(user) or operand in user.operands[1:]:
+        return False
+    return pad is (operand.operands[0] if isinstance(operand.op, ops.Windows) else operand)
+
+
 def _siblings(partition: Partition, node: Node) -> list[Node]:
     """Matmuls of one A with different weights, which can share its trip through the cache."""
 
     def is_sibling(other: Node) -> bool:
-        if other.op != node.op or other in partition.owner:
+        if not _reads_a_alike(other.op, node.op) or other in partition.owner:
             return False
         a, b = other.operands
         return a is node.operands[0] and b is not a and not any(partition.producers(other, [a]))
 
-    if not isinstance(node.op, ops.MatMul) or not is_sibling(node):
+    if not is_sibling(node):
         return [node]
     found = sorted(filter(is_sibling, node.operands[0].users), key=partition.place.__getitem__)
     return found[:MOST_SIBLINGS]
+
+
+def _reads_a_alike(op: Op, other: Op) -> bool:
+    if not (isinstance(op, Product) and isinstance(other, Product)):
+        return False
+    return op.dtype == other.dtype and op.plan.reads_a_like(other.plan)
 
 
 def _best_group(partition: Partition, products: Sequence[Node], context: Context) -> list[Node]:

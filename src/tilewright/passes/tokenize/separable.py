@@ -13,7 +13,7 @@ from tilewright.ir.kernels import DepthwiseKernel, MatMulKernel, SeparableKernel
 from tilewright.ir.sizes import known_le
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.partition import Group, Partition
-from tilewright.targets.target import MOST_PANELS
+from tilewright.plans.products import Product
 
 
 def join_separable(partition: Partition, context: Context) -> None:
@@ -22,10 +22,10 @@ def join_separable(partition: Partition, context: Context) -> None:
             continue
         matmul = group.description.anchor
         columns = matmul.shape[-1]
-        if not isinstance(matmul.op, ops.MatMul) or {x.dtype for x in matmul.operands} != {F32}:
+        if type(matmul.op) is not Product or {x.dtype for x in matmul.operands} != {F32}:
             continue
         source = _group_behind(partition, matmul.operands[0])
-        if not known_le(columns, MOST_PANELS * context.target.panel_width(F32, columns)):
+        if not known_le(columns, matmul.op.plan.panels * matmul.op.plan.width):
             continue
         if source and _is_depthwise(source) and _feeds_only(partition, source, matmul):
             group.description = SeparableKernel((source.description.anchor, matmul))

@@ -23,6 +23,7 @@ from tilewright.passes.transposes.orders import (
     operand_order,
     origin,
 )
+from tilewright.plans.products import Product, ScaledProduct
 from tilewright.targets.target import Position, TransposePolicy
 
 Region: TypeAlias = Mapping[Node, Form]
@@ -32,7 +33,8 @@ PRODUCT_OPERANDS: dict[type[Op], tuple[Position, ...]] = {
     ops.MatMul: (Position.OPERAND_A, Position.OPERAND_B),
     composites.Attention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
     scaled.ScaledAttention: (Position.OPERAND_A, Position.OPERAND_B, Position.OPERAND_B),
-    scaled.ScaledMatMul: (Position.OPERAND_A,),
+    Product: (Position.OPERAND_A, Position.OPERAND_B),
+    ScaledProduct: (Position.OPERAND_A,),
     scaled.Narrow: (Position.OPERAND_A,),
 }
 """The ops that may absorb a transpose, and what the target calls their first operands."""

@@ -10,10 +10,11 @@ from functools import reduce
 import numpy as np
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.sizes import Size, ceil_div, round_up
+from tilewright.ir.sizes import Size, ceil_div
 from tilewright.kernels import conversions
-from tilewright.kernels.matrices import Matrix, Span, address_of, stage, transpose_block
-from tilewright.kernels.task import Task
+from tilewright.kernels.blocks import Span
+from tilewright.kernels.matrices import Matrix, address_of, stage, transpose_block
+from tilewright.kernels.routines import Frame
 from tilewright.vector.ir import Type, Value
 
 
@@ -25,39 +26,16 @@ def _unsigned(nbytes: int) -> DType:
     return np.dtype(f"u{nbytes}")
 
 
-def rows_in_place(
-    task: Task, source: Matrix, rows: Span, depth: Span, dtype: DType, ways: int
-) -> tuple[Value, Size] | None:
-    """The address and the stride of a block with K along its rows, if those are whole words."""
+def has_rows_of_words(source: Matrix, dtype: DType, ways: int) -> bool:
+    """Whether it lies in memory with K along its rows, in whole words."""
     layout = source.in_memory
     if not layout or source.node.dtype != dtype or layout.column_stride != 1:
-        return None
-    if layout.row_stride % ways != 0 or source.columns % ways != 0:
-        return None
-    return address_of(task, layout, rows[0], depth[0]), layout.row_stride // ways
-
-
-def stage_rows(
-    task: Task,
-    source: Matrix,
-    rows: Span,
-    depth: Span,
-    most: tuple[Size, Size],
-    dtype: DType,
-    ways: int,
-) -> tuple[Value, Size]:
-    """The address and the stride of a copy of a block with K along its rows."""
-    b, stride = task.b, round_up(most[1], ways)
-    copy = task.scratch(dtype, most[0] * stride)
-    stage(task, source, rows, depth, copy, stride, dtype)
-    if source.columns % ways != 0:
-        with b.each(rows[1]) as i, b.each(round_up(depth[1], ways), depth[1]) as k:
-            b.store(b.constant(0, Type(dtype)), b.at(copy, i * stride + k, dtype))
-    return copy, ceil_div(most[1], ways)
+        return False
+    return layout.row_stride % ways == 0 and source.columns % ways == 0
 
 
 def interleave(
-    task: Task,
+    frame: Frame,
     source: Matrix,
     depth: Span,
     columns: Span,
@@ -68,12 +46,13 @@ def interleave(
 ) -> None:
     """Copies a block with K down its columns to `to`, as rows of words `stride` apart."""
     if ways == 1:
-        stage(task, source, depth, columns, to, stride, dtype)
+        stage(frame, source, depth, columns, to, stride, dtype)
         return
-    b, elements, word = task.b, task.elements, word_type(dtype, ways)
+    b, elements, word = frame.b, frame.elements, word_type(dtype, ways)
     count = ceil_div(depth[1], ways)
-    if place := rows_in_place(task, source.flipped, columns, depth, dtype, ways):
-        transpose_block(task, word, *place, to, stride, count, columns[1])
+    if (layout := source.in_memory) and has_rows_of_words(source.flipped, dtype, ways):
+        start, apart = address_of(frame, layout, depth[0], columns[0]), layout.column_stride // ways
+        transpose_block(frame, word, start, apart, to, stride, count, columns[1])
         return
 
     def field(k: Size, j: Size, way: int) -> Value:

@@ -8,21 +8,22 @@ from collections.abc import Callable
 from functools import reduce
 from math import inf, sqrt
 
-from tilewright.ir.dtypes import F32, FLOATS, I32, U32, short_name
+from tilewright.ir.dtypes import F32, FLOATS, I32, U32
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.kernels import NarrowKernel
 from tilewright.ir.number_formats import Limits, NumberFormat
 from tilewright.ir.scaled import Narrow
 from tilewright.ir.scaled_blocks import SMALLEST_SCALE
-from tilewright.ir.sizes import Size, ceil_div, maximum, product, round_up
-from tilewright.kernels.blocks import Blocks
-from tilewright.kernels.matrices import Matrix, Span, address_of, stage
-from tilewright.kernels.task import Launch, Task
+from tilewright.ir.sizes import Size, ceil_div, product, round_up
+from tilewright.kernels.blocks import Span, short_tasks
+from tilewright.kernels.launches import Launch
+from tilewright.kernels.matrices import Matrix, address_of, stage
+from tilewright.kernels.routines import Frame, Routine
+from tilewright.kernels.task import Task
+from tilewright.records import record
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
-
-TASK_ELEMENTS = 8192
 
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float to an integer, which is then in the low bits."""
@@ -39,12 +40,12 @@ def emit_narrow(task: Task, kernel: NarrowKernel) -> Launch:
     (x,), (output,) = node.operands, task.outputs[node]
     total, depth = product(x.shape[:-1]), x.shape[-1]
     source = Matrix(x, lambda i, j: (*unflatten(i, x.shape[:-1]), j), total, depth)
-    most = maximum(TASK_ELEMENTS // maximum(depth, 1), 1)
-    chunks = Blocks(total, most)
+    cycles = x.type.count // 2
+    chunks = short_tasks(total, cycles)
     rows = chunks.span(b, task.index)
     to = b.at(output, rows[0] * node.shape[-1], U32)
-    narrow_rows(task, node.op.format, source, rows, most, to)
-    return task.finish(chunks.count, x.type.count // 2)
+    narrow_rows(task, node.op.format, source, rows, chunks.size, to)
+    return task.finish(chunks.count, cycles)
 
 
 def narrow_rows(
@@ -61,18 +62,25 @@ def narrow_rows(
         with b.each(rows[1] if padded != depth else 0) as i, b.each(padded, depth) as k:
             b.store(b.constant(0, Type(F32)), b.at(floats, i * padded + k, F32))
     per_row = ceil_div(depth, format.block)
-    name = f"narrow_{short_name(format.left)}_{format.block}_for_{format.bits}"
-    name += f"_zero{format.zero}" + "_halves" * format.halves
-    if name not in b.module:
-        function = Builder(b.module, name, [POINTER, INDEX, POINTER, INDEX])
-        _Narrowing(function, format, task.elements.width).define()
+    routine = NarrowBlocks(format)
     if per_row == 1 or stride == padded:
         apart = stride if per_row == 1 else format.block
-        b.call(name, [floats, b.size(apart), to, b.size(rows[1] * per_row)])
+        task.call(routine, floats, apart, to, rows[1] * per_row)
         return
     with b.each(rows[1]) as i:
         row, words = b.at(floats, i * stride, F32), b.at(to, i * per_row * format.left_words, U32)
-        b.call(name, [row, format.block, words, b.size(per_row)])
+        task.call(routine, row, format.block, words, per_row)
+
+
+@record
+class NarrowBlocks(Routine):
+    """Takes the floats, the stride of their blocks, the words, and the count of blocks."""
+
+    format: NumberFormat
+    parameters = (POINTER, INDEX, POINTER, INDEX)
+
+    def define(self, frame: Frame, arguments: Values) -> None:
+        _Narrowing(frame.b, self.format, frame.elements.width).define()
 
 
 def scale_for(b: Builder, least: Value, poison: Value) -> tuple[Value, Value]:
@@ -126,7 +134,6 @@ class _Narrowing:
                 with b.loop(0, count) as i:
                     offset = b.load(Type(I32), b.offset(self.offsets, i, I32))
                     b.store(offset, b.offset(destination(i), 1, I32))
-        b.finish()
 
     def _fold(
         self, block: Value, initial: Values, advance: Callable[[Value, Values, Values], Values]

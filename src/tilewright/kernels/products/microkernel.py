@@ -6,21 +6,22 @@ for one of the format's blocks at a time, and adds the scaled result to the tota
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import gcd
 from typing import NamedTuple
 
-from tilewright.ir.dtypes import F32, I16, I32, U32, DType, short_name
+from tilewright.ir.dtypes import F32, I16, I32, U32, DType
 from tilewright.ir.number_formats import WORD_BITS, NumberFormat
-from tilewright.kernels import words
+from tilewright.kernels.blocks import CACHE_LINE
+from tilewright.kernels.products import words
+from tilewright.kernels.routines import Frame, Routine
+from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Operand, Type, Value
 
 UNROLL = 4
-CACHE_LINE = 64
 
 SHORT_BLOCK = 64
 """The length of a longer block is an argument, so that one function serves every such length."""
@@ -44,33 +45,20 @@ class Arguments(NamedTuple):
     """The bytes from one prefetch to the next."""
 
 
-@dataclass(frozen=True)
-class Microkernel:
+@record
+class Microkernel(Routine):
     instruction: ProductInstruction
     panel_dtype: DType
     width: int
     by_columns: bool
     prefetches: bool
     format: NumberFormat | None = None
+    parameters = (POINTER,) * 4 + (INDEX,) * 6
 
-    @property
-    def name(self) -> str:
-        parts = ["multiply", short_name(self.instruction.left), short_name(self.panel_dtype)]
-        parts += [str(self.width)] + [f"x{self.instruction.ways}"] * (self.instruction.ways > 1)
-        flags = {"t": self.by_columns, "ahead": self.prefetches, "za": self.instruction.scalable}
-        if format := self.format:
-            parts.append(f"{format.bits}in{format.block if format.block <= SHORT_BLOCK else 'any'}")
-            flags |= {"zeros": format.own_zeros, "halves": format.halves}
-        return "_".join([*parts, *(flag for flag, is_set in flags.items() if is_set)])
-
-    def call(self, caller: Builder, target: Target, arguments: Arguments) -> None:
-        if self.name not in caller.module:
-            b = Builder(caller.module, self.name, [POINTER] * 4 + [INDEX] * 6)
-            b.function.streaming = self.instruction.scalable
-            cover = self._cover_with_masks if self.instruction.scalable else self._cover_exactly
-            cover(b, target, Arguments(*b.arguments))
-            b.finish()
-        caller.call(self.name, arguments)
+    def define(self, frame: Frame, arguments: Values) -> None:
+        frame.b.function.streaming = self.instruction.scalable
+        cover = self._cover_with_masks if self.instruction.scalable else self._cover_exactly
+        cover(frame.b, frame.target, Arguments(*arguments))
 
     def _cover_exactly(self, b: Builder, target: Target, given: Arguments) -> None:
         """A tile of each lesser height, so that no FMA is wasted on rows that do not exist."""

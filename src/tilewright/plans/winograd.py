@@ -1,18 +1,25 @@
 """Winograd's method: a convolution by tiles, with fewer products than each tile has taps."""
 
-from dataclasses import dataclass
+from dataclasses import field
 from functools import cache, reduce
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
 
-from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Composite
-from tilewright.ir.dtypes import Array
-from tilewright.ir.graph import Node, TensorType, expect
-from tilewright.ir.sizes import Size, ceil_div, maximum, minimum, product
+from tilewright.ir.composites import Composite, Conv
+from tilewright.ir.dtypes import F32, Array
+from tilewright.ir.graph import Node, TensorType
+from tilewright.ir.layouts import Pack
+from tilewright.ir.ops import Windows
+from tilewright.ir.sizes import Shape, Size, ceil_div, minimum
+from tilewright.plans.products import Plan
+from tilewright.records import record
+
+FEWEST_TILES, MOST_TILES = 16, 64
+"""In a block of A."""
 
 POINTS = {
     3: (0.625, -0.625),
@@ -54,7 +61,7 @@ def _toom_cook(tile: int, taps: int) -> Transforms:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Tiling:
     """One axis of a convolution, in tiles of `tile` outputs that are `dilation` apart.
 
@@ -75,9 +82,6 @@ class Tiling:
     def positions(self) -> int:
         """How many products a tile takes."""
         return len(transforms(self).input)
-
-    def outputs(self, inputs: Size) -> Size:
-        return maximum((inputs - (self.taps - 1) * self.dilation - 1) // self.stride + 1, 0)
 
     def count(self, outputs: Size) -> Size:
         """Of the tiles."""
@@ -114,14 +118,35 @@ def rounding_gain(axis: Tiling) -> float:
     return float(np.sqrt((outputs @ (inputs.sum(1) * filters.sum(1))).max() / axis.taps))
 
 
-@dataclass(frozen=True)
-class Winograd(Composite):
-    """`winograd(x, u)` takes `[n, *space, inputs]` and the transformed filters.
+@record
+class TransformAndPack(Pack):
+    """Turns filters `[taps*inputs, outputs]` into panels for each position in a tile."""
 
-    Those are `[positions, inputs, outputs]`. A value that is not finite spreads over its tiles.
+    axes: tuple[Tiling, ...] = field(kw_only=True)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (rows, outputs), (positions, taps) = operands[0].shape, self._matrix.shape
+        return super().infer(TensorType(F32, (positions, rows // taps, outputs)))
+
+    def fill(self, packed: Array, x: Array) -> None:
+        transformed = self._matrix.astype(F32) @ x.reshape(self._matrix.shape[1], -1)
+        super().fill(packed, transformed.reshape(len(packed), -1, x.shape[-1]))
+
+    @property
+    def _matrix(self) -> Array:
+        return reduce(np.kron, (transforms(axis).filter for axis in self.axes))
+
+
+@record
+class Winograd(Composite):
+    """`winograd(x, w, weights)` convolves `[n, *space, inputs]` with `[taps*inputs, outputs]`.
+
+    The kernel compares the sizes of outputs by `weights`, which has one for each packed column.
+    A fourth operand holds the transformed filters. Without it the kernel transforms them itself.
     """
 
     axes: tuple[Tiling, ...]
+    plan: Plan
     reported = False
 
     @property
@@ -129,49 +154,25 @@ class Winograd(Composite):
         return tuple(axis.tile for axis in self.axes)
 
     @property
-    def transforms(self) -> Transforms:
-        """For all axes at once, over flattened tiles."""
-        by_kind = zip(*map(transforms, self.axes), strict=True)
-        return Transforms(*(reduce(np.kron, matrices) for matrices in by_kind))
+    def positions(self) -> int:
+        return prod(axis.positions for axis in self.axes)
+
+    def windows(self, x: Shape) -> Windows:
+        return self._direct.windows(x, (*(axis.taps for axis in self.axes), 1, 1))
+
+    @property
+    def _direct(self) -> Conv:
+        strides, dilations = zip(*((x.stride, x.dilation) for x in self.axes), strict=True)
+        no_padding = (0,) * len(self.axes)
+        return Conv(strides, dilations, no_padding, no_padding, 1, F32)
+
+    def _filters(self, x: Shape, w: Shape) -> Shape:
+        return (*(axis.taps for axis in self.axes), x[-1], w[-1])
 
     def infer(self, *operands: TensorType) -> TensorType:
-        (x, u), positions = operands, product(axis.positions for axis in self.axes)
-        valid = x.rank == len(self.axes) + 2 and u.shape[:-1] == (positions, x.shape[-1])
-        expect(valid and x.dtype == u.dtype, f"{x} cannot be convolved with {u}")
-        counts = map(Tiling.outputs, self.axes, x.shape[1:-1])
-        return TensorType(x.dtype, (x.shape[0], *counts, u.shape[-1]))
+        x, w = operands[:2]
+        return self._direct.infer(x, TensorType(w.dtype, self._filters(x.shape, w.shape)))
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
-        (x, u), rank, (inward, _, outward) = operands, len(self.axes), self.transforms
-        n, *space, outputs = self.infer(x.type, u.type).shape
-        for i, axis in reversed([*enumerate(self.axes, 1)]):
-            x = _cut_tiles(b, x, i, axis, space[i - 1])
-        counts = x.shape[1:-1:2]
-        x = b.transpose(x, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
-        tiles = b.reshape(x, (n * product(counts), inward.shape[1], x.shape[-1]))
-        products = b.matmul(b.move_axis(b.matmul(b.constant(inward, x.dtype), tiles), 1, 0), u)
-        y = b.matmul(b.constant(outward, x.dtype), b.move_axis(products, 0, 1))
-        y = b.reshape(y, (n, *counts, *self.tile, outputs))
-        y = b.transpose(y, [0, *(i + j for i in range(1, rank + 1) for j in (0, rank)), -1])
-        for i, axis in enumerate(self.axes, 1):
-            y = _join_tiles(b, y, i, axis, space[i - 1])
-        return y
-
-
-def _cut_tiles(b: Builder, x: Node, at: int, axis: Tiling, outputs: Size) -> Node:
-    """Axis `at` becomes `[tiles, span]`."""
-    overhang = (axis.tile - 1) * axis.stride * axis.dilation
-    x = b.pad(x, [0] * x.rank, [overhang * (i == at) for i in range(x.rank)])
-    number, step = (b.iota((axis.count(outputs), axis.span), i) for i in (0, 1))
-    phase = b.apply(fn.REM, number, axis.dilation)
-    first = b.mul(b.add(b.mul(b.sub(number, phase), axis.tile), phase), axis.stride)
-    return b.take(x, b.add(first, b.mul(step, axis.dilation)), at)
-
-
-def _join_tiles(b: Builder, y: Node, at: int, axis: Tiling, outputs: Size) -> Node:
-    """The axes `[tiles, tile]` at `at` become one."""
-    y = b.reshape(y, (*y.shape[:at], y.shape[at] * axis.tile, *y.shape[at + 2 :]))
-    output = b.iota([outputs], 0)
-    step, phase = b.div(output, axis.dilation), b.apply(fn.REM, output, axis.dilation)
-    number = b.add(b.mul(b.div(step, axis.tile), axis.dilation), phase)
-    return b.take(y, b.add(b.mul(number, axis.tile), b.apply(fn.REM, step, axis.tile)), at)
+        x, w = operands[:2]
+        return self._direct.decompose(b, x, b.reshape(w, self._filters(x.shape, w.shape)))

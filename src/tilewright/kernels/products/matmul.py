@@ -1,0 +1,129 @@
+"""The matmul kernel: one or more products of the same A, and their epilogues."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilewright.ir import ops
+from tilewright.ir.access import through_views, variables
+from tilewright.ir.convolution import Patches
+from tilewright.ir.dtypes import F32
+from tilewright.ir.graph import Node
+from tilewright.ir.indexing import coordinates, flatten, unflatten
+from tilewright.ir.kernels import MatMulKernel, SeparableKernel
+from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product
+from tilewright.kernels.blocks import THREADS, Blocks, few_tasks
+from tilewright.kernels.launches import CallSite, Launch, Work
+from tilewright.kernels.matrices import Matrix, Strided
+from tilewright.kernels.products import sources
+from tilewright.kernels.products.driver import Cuts, walk
+from tilewright.kernels.products.patches import patches_source
+from tilewright.kernels.products.sources import Block, Staging
+from tilewright.kernels.sinks import Epilogue
+from tilewright.kernels.windows.slide import convolved_rows
+from tilewright.plans.products import MOST_PANELS, Plan, Product
+from tilewright.targets.target import MATRIX_BLOCK
+
+
+def launch_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
+    epilogues = Epilogue.all_of(site.body, kernel.anchors)
+    return site.launch(*(_work(site, x, _a_source, _shared_by_tasks) for x in epilogues))
+
+
+def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
+    """A task takes all of the panels, so that the depthwise convolution is computed once."""
+    depthwise, matmul = kernel.anchors
+
+    def source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
+        return staging.staged_rows(convolved_rows(staging, depth, depthwise, a), a.columns)
+
+    work = _work(site, Epilogue.of(site.body, matmul), source, _taken_whole)
+    taps = depthwise.type.count * product(depthwise.operands[1].shape[:-1])
+    return site.launch(Work(work.closure, work.tasks, work.cycles + taps // site.target.lanes(F32)))
+
+
+def _shared_by_tasks(panels: Size, others: Size) -> Blocks:
+    return few_tasks(panels, MOST_PANELS, others)
+
+
+def _taken_whole(panels: Size, others: Size) -> Blocks:
+    return Blocks(panels, MOST_PANELS)
+
+
+def _work(
+    site: CallSite,
+    epilogue: Epilogue,
+    source: Callable[[Staging, Blocks, Matrix], Block],
+    grouped: Callable[[Size, Size], Blocks],
+) -> Work:
+    """That of the products that share an epilogue."""
+    node, target = epilogue.products[0], site.target
+    assert isinstance(node.op, Product)
+    plan, rank = node.op.plan, _batch_rank(site, epilogue, node.op.plan)
+    a, result = Matrix.any_of(node.operands[0], rank), Matrix.any_of(node, rank)
+    items, panels = product(node.shape[:rank]), Blocks(result.columns, plan.width).count
+    height = target.block_height(plan.instruction)
+
+    # Rows are split no further than they must be, as each block reads all of the weights.
+    most_tasks = maximum(items * grouped(panels, 0).count, 1)
+    for_threads = minimum(ceil_div(2 * THREADS - 1, most_tasks), ceil_div(a.rows, 2 * height))
+    rows = Blocks.even(a.rows, maximum(ceil_div(a.rows, plan.rows), for_threads), height)
+    most_rows = minimum(a.rows, plan.rows + MATRIX_BLOCK)
+    steps = ceil_div(a.columns, plan.left_step)
+    multiple = 1 if plan.format else target.lanes(F32)
+    depth = Blocks.even(steps, ceil_div(steps, plan.depth), multiple)
+    cuts = Cuts(items, rows, most_rows, result.columns, grouped(panels, items * rows.count), depth)
+
+    staging = Staging.of(site, plan, most_rows, depth, a.columns)
+    rights = list(map(partial(_b_source, staging, result, rank), epilogue.products))
+    right = Block(sources.one_for_each_part([x.source for x in rights]), pitch=rights[0].pitch)
+    sink = epilogue.sink(site, result, plan.width, maximum(most_rows, MOST_PANELS) * plan.width)
+    words = ceil_div(a.columns * a.node.dtype.itemsize, plan.sums.itemsize)
+    streamed = len(rights) * items * (a.rows + height) * (words + 8) * result.columns
+    cycles = streamed // target.lanes(plan.sums)
+    left = source(staging, depth, a)
+    return walk(site, plan, cuts, len(rights), left, right, sink, cycles)
+
+
+def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:
+    """Batch axes that share their B count as rows, unless that spoils a layout.
+
+    Staging A costs less than reading all of a wide B again for what may be one row.
+    """
+    node = epilogue.products[0]
+    a, rank = node.operands[0], node.rank - 2
+    if isinstance(a.op, Patches):
+        return rank
+    wide = known_le(MOST_PANELS * plan.width, node.shape[-1])
+    stages = wide and not known_le(MATRIX_BLOCK, node.shape[-2])
+
+    def merits(rank: int) -> tuple[bool, int]:
+        swapped = epilogue.swapped_outputs(site, Matrix.any_of(node, rank))
+        return stages or Matrix.any_of(a, rank).in_memory is not None, len(swapped)
+
+    rights = [x.operands[1] for x in epilogue.products]
+    index = coordinates("b", rights[0].shape)
+    used = frozenset().union(*(variables(through_views(x, index)[1]) for x in rights))
+    while rank and index[rank - 1] not in used and merits(rank - 1) == merits(rank):
+        rank -= 1
+    return rank
+
+
+def _a_source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
+    if isinstance(a.node.op, Patches) and not a.in_memory:
+        return patches_source(staging, a.node.op, a.node.operands[0])
+    return sources.left_source(staging, a)
+
+
+def _b_source(staging: Staging, result: Matrix, rank: int, matmul: Node) -> Block:
+    site, plan, node = staging.site, staging.plan, matmul.operands[1]
+    batch = *unflatten(result.item, matmul.shape[:rank]), *(0,) * (node.rank - 2 - rank)
+    *_, depth, columns = node.shape
+    b = Matrix(node, lambda k, column: (*batch, k, column), depth, columns, result.item)
+    if not plan.packed:
+        return sources.copied_panels(site, plan, b, staging.most_steps)
+    panels, corner = through_views(node, b.index(0, 0))
+    assert isinstance(panels.op, ops.Input)
+    column = product(panels.shape[-2:]) // plan.width
+    layout = Strided(panels, flatten(corner, panels.shape), column, plan.width)
+    pitch = column * plan.width * panels.dtype.itemsize
+    return Block(sources.in_place(site, b.item, layout, plan.right_step), pitch=pitch)

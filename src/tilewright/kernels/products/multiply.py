@@ -1,0 +1,155 @@
+"""Multiplies a block of A by some panels of B, in the way that a plan calls for."""
+
+from dataclasses import replace
+from functools import partial
+
+from tilewright.ir.dtypes import F32, FLOATS, U32
+from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.sizes import Size
+from tilewright.kernels.launches import CallSite
+from tilewright.kernels.products.microkernel import widened
+from tilewright.kernels.products.one_row import FEWEST_PANELS, MultiplyRow
+from tilewright.kernels.products.panels import Left, Panel, multiply, multiply_blocks
+from tilewright.kernels.products.sources import Block
+from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame
+from tilewright.plans.products import Plan
+from tilewright.records import record
+from tilewright.targets import ProductInstruction
+from tilewright.vector.builder import Values
+from tilewright.vector.ir import INDEX, POINTER, Type, Value
+
+
+def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) -> Closure:
+    keep, format = Captures(), plan.format
+    room: Size = 0
+    if format and not format.narrows_left:
+        room = plan.depth * format.block * plan.width
+    elif format and plan.instruction.scalable:
+        room = most_rows * plan.width
+    sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
+    return keep.close(Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, *sizes))
+
+
+@record
+class _Step:
+    left: Left
+    panel: Panel
+    product: Value
+    rows: Size
+    depth: Size
+    """In steps."""
+    resume: Size
+    """Whether to add to the product, and not overwrite it."""
+
+
+@record
+class Multiply(ClosureRoutine):
+    """Takes A, the first panel, the first product and what to prefetch after the last panel.
+
+    Then the counts of rows, panels and steps, and whether to resume. Only a single row is given
+    several panels.
+    """
+
+    plan: Plan
+    by_columns: bool
+    stride: Size
+    panel_pitch: Size
+    room: Size
+    parameters = (POINTER,) * 4 + (INDEX,) * 4
+
+    def define(self, frame: Frame, arguments: Values) -> None:
+        b, plan, (a, first, product, upcoming) = frame.b, self.plan, arguments[:4]
+        rows, panels, depth, resume = map(b.name, arguments[4:])
+        left = Left(a, self.stride, self.by_columns, plan.instruction)
+
+        def in_turn() -> tuple[()]:
+            with b.each(panels) as i:
+                address, following = (b.at(first, n * self.panel_pitch) for n in (i, i + 1))
+                ahead = b.select(b.size(i + 1) < b.size(panels), following, upcoming)
+                stored = plan.packed or plan.instruction.right
+                panel = Panel(address, stored, plan.width, ahead if plan.packed else None)
+                to = b.at(product, i * plan.width, plan.sums)
+                self._multiply(frame, _Step(left, panel, to, rows, depth, resume))
+            return ()
+
+        def at_once() -> tuple[()]:
+            assert plan.packed
+            sizes = self.stride if self.by_columns else 1, self.panel_pitch, panels, depth, resume
+            frame.call(MultiplyRow(plan.sums, plan.packed, plan.width), a, first, product, *sizes)
+            return ()
+
+        is_fma = plan.sums in FLOATS and plan.instruction == ProductInstruction.plain(plan.sums)
+        if is_fma and plan.packed and not plan.format:
+            b.branch(b.size(panels) >= FEWEST_PANELS, at_once, in_turn)
+        else:
+            in_turn()
+
+    def _multiply(self, frame: Frame, step: _Step) -> None:
+        b, format, is_matrix_unit = frame.b, self.plan.format, self.plan.instruction.scalable
+        operands = step.left, step.panel, step.product, step.rows, step.depth, step.resume
+        if not format:
+            multiply(frame, *operands)
+        elif is_matrix_unit:
+            scaled = self._block_by_block if format.narrows_left else self._through_floats
+            scaled(frame, format, step)
+        elif format.narrows_left:
+            multiply_blocks(frame, format, *operands)
+        else:
+            # Widening in registers is repeated for each tile, so it suits one tile's rows.
+            is_one_tile = b.size(step.rows) <= frame.target.product_tile[0]
+            with b.when(is_one_tile):
+                multiply_blocks(frame, format, *operands)
+            with b.when(~is_one_tile):
+                self._through_floats(frame, format, step)
+
+    def _through_floats(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
+        """Expands the panel to f32 first."""
+        b, elements, width, room = frame.b, frame.elements, self.plan.width, frame.room(self.room)
+        per_word = format.steps_per_word
+
+        def expand(block: Size, j: Size) -> None:
+            def word(row: Size) -> Value:
+                place = (block * format.right_words + row) * width + j
+                return elements.load(step.panel.address, place, U32)
+
+            header = list(map(word, range(format.right_header)))
+            with b.each(format.block // per_word) as i:
+                values = word(format.right_header + i)
+                for place in range(per_word):
+                    value = widened(b, format, values, place, header) * b.bitcast(header[0], F32)
+                    row = block * format.block + i * per_word + place
+                    elements.store(value, room, row * width + j, F32)
+
+        with b.each(step.depth) as block:
+            elements.across(width, partial(expand, block))
+        depth, panel = step.depth * format.block, Panel(room, F32, width)
+        multiply(frame, step.left, panel, step.product, step.rows, depth, step.resume)
+
+    def _block_by_block(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
+        """A matrix unit has no arithmetic but its products, so each block's is scaled outside."""
+        b, elements, width, sums = frame.b, frame.elements, self.plan.width, frame.room(self.room)
+        a, packed, dtype = step.left, step.panel.address, self.plan.instruction.result
+        with b.each(step.depth) as block:
+            a_scales = block * format.left_words * a.stride
+            b_scales = block * format.right_words * width
+            left = replace(
+                a, address=b.at(a.address, a_scales + format.left_header * a.stride, U32)
+            )
+            values = b.at(packed, b_scales + format.right_header * width, U32)
+            panel = Panel(values, format.right, width)
+            multiply(frame, left, panel, sums, step.rows, format.block // format.ways, 0)
+            with b.each(step.rows) as i:
+
+                def add(j: Size) -> None:
+                    place = i * width + j
+                    (total,) = b.branch(
+                        b.size(step.resume + block) > 0,
+                        lambda: [elements.load(step.product, place, F32)],
+                        lambda: [b.constant(0, Type(F32))],
+                    )
+                    term = b.convert(elements.load(sums, place, dtype), F32)
+                    term = term * elements.load(packed, b_scales + j, F32)
+                    total = b.fma(term, elements.load(a.address, a_scales + i, F32), total)
+                    elements.store(total, step.product, place, F32)
+
+                elements.across(width, add)

@@ -1,0 +1,54 @@
+"""One row of A times several panels of B at once, as in each step of a recurrent layer.
+
+One panel gives that row too few sums to hide the latency of an FMA. Each sum still goes through K
+in order, so it has the bits that the microkernel would give it.
+"""
+
+from functools import partial
+
+from tilewright.ir.dtypes import DType
+from tilewright.kernels.routines import Frame, Routine
+from tilewright.plans.products import MOST_PANELS
+from tilewright.records import record
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import INDEX, POINTER, Type, Value
+
+FEWEST_PANELS = 2
+
+
+@record
+class MultiplyRow(Routine):
+    """Takes A, the first panel and the row of products.
+
+    Then A's stride, the bytes from panel to panel, how many there are, K, and whether to resume.
+    """
+
+    dtype: DType
+    stored: DType
+    """The type of B's elements."""
+    width: int
+    parameters = (POINTER,) * 3 + (INDEX,) * 5
+
+    def define(self, frame: Frame, arguments: Values) -> None:
+        for count in range(FEWEST_PANELS, MOST_PANELS + 1):
+            with frame.b.when(frame.b.compare("eq", arguments[5], count)):
+                self._sum_panels(frame.b, arguments, count)
+
+    def _sum_panels(self, b: Builder, arguments: Values, count: int) -> None:
+        a, first, product, stride, pitch, _, depth, resume = arguments
+        dtype, stored, sums = self.dtype, self.stored, Type(self.dtype, (self.width,))
+        panels = [b.offset(first, pitch * i) for i in range(count)]
+        products = [b.offset(product, self.width * i, dtype) for i in range(count)]
+
+        def step(k: Value, totals: Values) -> Values:
+            left = b.load(Type(dtype), b.offset(a, k * stride, dtype))
+            rows = (b.load(sums.of(stored), b.offset(x, k * self.width, stored)) for x in panels)
+            return [b.fma(left, b.convert(x, dtype), t) for x, t in zip(rows, totals, strict=True)]
+
+        start = b.branch(
+            resume > 0,
+            lambda: list(map(partial(b.load, sums), products)),
+            lambda: [b.constant(0, sums)] * count,
+        )
+        for total, address in zip(b.fold(0, depth, 1, start, step), products, strict=True):
+            b.store(total, address)

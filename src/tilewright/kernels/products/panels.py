@@ -1,0 +1,82 @@
+"""Hands a block of A and one panel of B to the microkernel.
+
+A panel is `width` columns of B, one row after another. The product goes to scratch memory in the
+same layout, so that one function serves every kernel, and sinks read it from the first cache.
+Each element is summed in the order of K, however the work is split.
+"""
+
+from dataclasses import replace
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.number_formats import WORD_BITS, NumberFormat
+from tilewright.ir.sizes import Size, ceil_div
+from tilewright.kernels.blocks import CACHE_LINE
+from tilewright.kernels.products.microkernel import SHORT_BLOCK, Microkernel
+from tilewright.kernels.routines import Frame
+from tilewright.records import record
+from tilewright.targets import ProductInstruction
+from tilewright.vector.ir import Value
+
+
+@record
+class Left:
+    """A block of A in memory, whose rows are contiguous, or else its columns."""
+
+    address: Value
+    stride: Size
+    by_columns: bool
+    instruction: ProductInstruction
+    """What it was laid out for."""
+
+
+@record
+class Panel:
+    address: Value
+    dtype: DType
+    """As it is stored, which may be narrower than the product."""
+    width: int
+    upcoming: Value | None = None
+    """The panel after this one, if it must be fetched from memory meanwhile."""
+
+
+def multiply(
+    frame: Frame, a: Left, panel: Panel, product: Value, rows: Size, steps: Size, resume: Size
+) -> None:
+    """Overwrites `product` if `resume` is 0, and otherwise adds to it."""
+    _call(frame, a, panel, product, rows, (steps, 1), resume)
+
+
+def multiply_blocks(
+    frame: Frame,
+    format: NumberFormat,
+    a: Left,
+    panel: Panel,
+    product: Value,
+    rows: Size,
+    blocks: Size,
+    resume: Size,
+    length: Size | None = None,
+) -> None:
+    """The same in a number format. Blocks may have a `length` less than the format's."""
+    depth = (format.block if length is None else length) * format.bits // WORD_BITS
+    if format.block > SHORT_BLOCK:  # One microkernel serves all such lengths.
+        format = replace(format, block=SHORT_BLOCK + 16)
+    _call(frame, a, panel, product, rows, (depth, blocks), resume, format)
+
+
+def _call(
+    frame: Frame,
+    a: Left,
+    panel: Panel,
+    product: Value,
+    rows: Size,
+    depth: tuple[Size, Size],
+    resume: Size,
+    format: NumberFormat | None = None,
+) -> None:
+    prefetches = panel.upcoming is not None
+    kernel = Microkernel(a.instruction, panel.dtype, panel.width, a.by_columns, prefetches, format)
+    # Spread over all the tiles of the block, so that the memory system is never flooded.
+    tiles = frame.b.let(ceil_div(rows, frame.target.block_height(a.instruction)))
+    addresses = a.address, panel.address, product, panel.upcoming or panel.address
+    frame.call(kernel, *addresses, a.stride, rows, *depth, resume, ceil_div(CACHE_LINE, tiles))

@@ -1,0 +1,1 @@
+"""Products with all that a pass decides about how a target runs them."""

@@ -1,0 +1,107 @@
+"""The plan of a product: its instruction, its number format, its panels and its blocks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.ir.dtypes import F32, F64, FLOATS, U32, Array, DType, short_name
+from tilewright.ir.graph import TensorType, expect
+from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.ops import MatMul
+from tilewright.ir.scaled_blocks import decode_left, decode_right
+from tilewright.ir.sizes import Size
+from tilewright.records import record
+from tilewright.targets import ProductInstruction, Target
+
+MOST_ROWS = 144
+MOST_WORDS = 400
+"""A block of A of so many rows and words, and two panels of B, fit a cache of 512 KiB."""
+
+MOST_PANELS = 4
+"""How many panels of B one task takes."""
+
+
+@record
+class Plan:
+    """K is counted in *steps*: the values that one instruction takes, or a block of the format."""
+
+    instruction: ProductInstruction
+    width: int
+    """The columns in a panel of B."""
+    packed: DType | None = None
+    """What B is stored as, if it lies in panels. Otherwise a task copies each panel as it goes."""
+    format: NumberFormat | None = None
+    rows: int = MOST_ROWS
+    depth: int = MOST_WORDS
+    panels: int = MOST_PANELS
+    """The most rows of A, steps of K and panels of B in a block."""
+
+    @staticmethod
+    def of(
+        target: Target, instruction: ProductInstruction, columns: Size, packed: DType | None = None
+    ) -> Plan:
+        return Plan(instruction, target.panel_width(instruction.result, columns), packed)
+
+    @staticmethod
+    def scaled(target: Target, format: NumberFormat, columns: Size) -> Plan:
+        instruction, width = target.product_for(format), target.panel_width(F32, columns)
+        return Plan(instruction, width, U32, format, depth=max(MOST_WORDS // format.left_words, 1))
+
+    @property
+    def sums(self) -> DType:
+        return F32 if self.format else self.instruction.result
+
+    @property
+    def left_step(self) -> int:
+        """How many elements of a row of A one step takes."""
+        return self.format.left_words if self.format else self.instruction.ways
+
+    @property
+    def right_step(self) -> int:
+        """How many elements of a packed column of B."""
+        return self.format.right_words if self.format else self.instruction.ways
+
+    def reads_a_like(self, other: Plan) -> bool:
+        """Whether the two differ at most in the width of their panels."""
+        return self == replace(other, width=self.width)
+
+    def __repr__(self) -> str:
+        x = self.instruction
+        operands = self.format or f"{short_name(x.left)}*{short_name(x.right)}"
+        panels = f"{'packed' if self.packed else 'copied'} panels of {self.width}"
+        return (
+            f"({operands}, {panels}, blocks of {self.rows}x{self.depth}x{self.panels * self.width})"
+        )
+
+
+@record
+class Product(MatMul):
+    """A matmul with its plan. No other kind reaches a kernel."""
+
+    plan: Plan
+    foldable = False
+
+
+@record
+class ScaledProduct(Product):
+    """That of A's rows of blocks and B's columns of blocks, in the plan's number format."""
+
+    @property
+    def format(self) -> NumberFormat:
+        assert self.plan.format
+        return self.plan.format
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (a, b), format = operands, self.format
+        blocks = b.shape[-2] // format.right_words
+        valid = (a.shape[:-2], a.shape[-1]) == (b.shape[:-2], blocks * format.left_words)
+        valid &= b.dtype == U32 and (a.dtype == U32 if format.narrows_left else a.dtype in FLOATS)
+        expect(valid, f"{a} cannot be multiplied by {b} as {format}")
+        return TensorType(self.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        a, b = operands
+        left = decode_left(self.format, a) if self.format.narrows_left else a.astype(F64)
+        return np.asarray(left @ decode_right(self.format, b))
