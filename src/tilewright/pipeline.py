@@ -39,7 +39,7 @@ from tilewright.passes.split import split_reductions
 from tilewright.passes.state import hold_state
 from tilewright.passes.tie import tie_embeddings
 from tilewright.passes.tokenize import tokenize
-from tilewright.passes.transposes import move_transposes
+from tilewright.passes.transposes import MOST_ROUNDS, move_transposes
 from tilewright.passes.unify import unify_sizes
 from tilewright.progress import reached
 from tilewright.runtime.executable import Executable
@@ -61,15 +61,27 @@ def on_each_graph(rewrite: Callable[[Graph, Context], None]) -> Pass:
     return run
 
 
+def then_simplify(rewrite: Callable[[Graph, Context], bool], rounds: int = 1) -> Pass:
+    """For a pass that says whether it changed the graph. It repeats while it does."""
+
+    def run(graph: Graph, context: Context) -> None:
+        for _ in range(rounds):
+            if not rewrite(graph, context):
+                return
+            simplify(graph, context)
+
+    return on_each_graph(run)
+
+
 PASSES: dict[str, Pass] = {
     "state": hold_state,
     "unify": lambda program, context: unify_sizes(program.graph, context),
     "simplify": on_each_graph(simplify),
-    "raise": on_each_graph(raise_ops),
-    "quantize": on_each_graph(lower_quantization),
-    "slices": on_each_graph(lift_slices),
-    "transposes": on_each_graph(move_transposes),
-    "decompose": on_each_graph(decompose),
+    "raise": then_simplify(raise_ops),
+    "quantize": then_simplify(lower_quantization),
+    "slices": then_simplify(lift_slices),
+    "transposes": then_simplify(move_transposes, MOST_ROUNDS),
+    "decompose": then_simplify(decompose),
     "split": on_each_graph(split_reductions),
     "narrow": on_each_graph(narrow_products),
     "pack": on_each_graph(pack_weights),

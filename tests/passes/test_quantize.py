@@ -22,7 +22,7 @@ from tilewright.ir.scaled import BlockMatMul
 from tilewright.ir.sizes import Symbol
 from tilewright.ir.verifier import verify
 from tilewright.passes.context import Context
-from tilewright.passes.quantize import lower_quantization
+from tilewright.pipeline import run_passes
 from tilewright.rewrite.patterns import applies
 from tilewright.targets import find_target
 
@@ -55,7 +55,7 @@ class Lowered:
         }
         self.expected = interpret(self.program, self.feed)["y0"]
         context = Context(find_target(target))
-        lower_quantization(self.program.graph, context)
+        run_passes(self.program, context, ["quantize"])
         verify(self.program.graph, [n for x in self.program.inputs.values() for n in x.shape])
         self.nodes, self.remarks = self.program.graph.nodes(), context.remarks
         self.actual = interpret(self.program, self.feed)["y0"]

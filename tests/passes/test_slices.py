@@ -23,7 +23,7 @@ from tilewright.ir.verifier import verify
 from tilewright.options import Options
 from tilewright.passes.context import Context
 from tilewright.passes.simplify import simplify
-from tilewright.passes.slices import lift_slices
+from tilewright.pipeline import run_passes
 from tilewright.targets import find_target
 
 BATCH, N = Symbol("batch"), Symbol("n")
@@ -47,7 +47,7 @@ def lifted(program):
     expected = interpret(program, inputs, wide=True)
     simplify(program.graph, CONTEXT)
     before = work(program)
-    lift_slices(program.graph, CONTEXT)
+    run_passes(program, CONTEXT, ["slices"])
     verify(program.graph)
     for name, actual in interpret(program, inputs, wide=True).items():
         assert_close(actual, expected[name], 1e-6)

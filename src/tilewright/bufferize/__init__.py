@@ -198,7 +198,8 @@ class _Planner:
         }
         checks: defaultdict[int, list[Check]] = defaultdict(list)
         for check in self.graph.checks:
-            checks[max((times.get(x, -1) for x in check.symbols), default=-1)].append(check)
+            late = times.keys() & check.symbols if times else ()
+            checks[max((times[x] for x in late), default=-1)].append(check)
         return checks
 
 

@@ -9,7 +9,6 @@ from tilewright.ir.graph import Graph, Node
 from tilewright.ir.ops import Kernel
 from tilewright.passes.context import Context
 from tilewright.passes.convolution import lower_convolutions
-from tilewright.passes.simplify import simplify
 
 
 def decompose_where(graph: Graph, chosen: Callable[[Node], bool]) -> bool:
@@ -40,12 +39,9 @@ def decompose_body(kernel: Kernel, has_code: Callable[[Node], bool]) -> Kernel:
     return Kernel(kernel.description.moved(copies), kernel.kind, body)
 
 
-def decompose(graph: Graph, context: Context) -> None:
+def decompose(graph: Graph, context: Context) -> bool:
     """Kernels take most raised ops whole. The minimal pipeline keeps none."""
-    if context.optimize:
-        changed = decompose_where(graph, lambda node: isinstance(node.op, WriteRows))
-        changed |= lower_convolutions(graph, context)
-    else:
-        changed = decompose_where(graph, lambda _: True)
-    if changed:
-        simplify(graph, context)
+    if not context.optimize:
+        return decompose_where(graph, lambda _: True)
+    changed = decompose_where(graph, lambda node: isinstance(node.op, WriteRows))
+    return lower_convolutions(graph, context) or changed

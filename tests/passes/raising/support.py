@@ -8,8 +8,8 @@ from tilewright.ir.dtypes import BF16, F16
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.verifier import verify
 from tilewright.passes.context import Context
-from tilewright.passes.raising import raise_ops
 from tilewright.passes.simplify import simplify
+from tilewright.pipeline import run_passes
 from tilewright.targets.x86 import AVX2
 
 
@@ -17,7 +17,7 @@ def raised(program):
     """Raises in place, and returns the count of each raised op and the remarks."""
     context = Context(AVX2)
     simplify(program.graph, context)
-    raise_ops(program.graph, context)
+    run_passes(program, context, ["raise"])
     verify(program.graph)
     ops = [node.op for node in program.graph.nodes()]
     return Counter(op.name for op in ops if isinstance(op, Composite)), context.remarks

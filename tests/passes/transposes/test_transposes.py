@@ -17,6 +17,7 @@ from tilewright.ir.verifier import verify
 from tilewright.passes.context import Context
 from tilewright.passes.simplify import RULES, simplify
 from tilewright.passes.transposes import move_transposes
+from tilewright.pipeline import run_passes
 from tilewright.rewrite.driver import apply_rules
 from tilewright.targets.arm import NEON
 from tilewright.targets.target import absorbs_nothing
@@ -31,7 +32,7 @@ def optimized(program, target=AVX2):
     """Runs the pass, checks that the meaning holds, and returns the transposes left."""
     inputs = random_inputs(program, n=3)
     expected = interpret(program, inputs)
-    move_transposes(program.graph, Context(target))
+    run_passes(program, Context(target), ["simplify", "transposes"])
     verify(program.graph)
     assert apply_rules(program.graph, RULES) == 0
     for name, actual in interpret(program, inputs).items():

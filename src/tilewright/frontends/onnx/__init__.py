@@ -12,7 +12,6 @@ import onnx
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends import Source
 from tilewright.frontends.common.errors import located
-from tilewright.frontends.onnx import operators as operators
 from tilewright.frontends.onnx.assumptions import Assumptions, Failure, next_verdicts
 from tilewright.frontends.onnx.coverage import Definitions, opsets_of
 from tilewright.frontends.onnx.files import ModelFile

@@ -9,15 +9,14 @@ from tilewright.ir.quantization import Dequantize, Quantize
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose_where
 from tilewright.passes.quantize import products, requantize, signs, weights
-from tilewright.passes.simplify import simplify
 from tilewright.rewrite.driver import apply_rules
 
 
-def lower_quantization(graph: Graph, context: Context) -> None:
+def lower_quantization(graph: Graph, context: Context) -> bool:
     if not any(isinstance(node.op, Quantize | Dequantize) for node in graph.nodes()):
-        return
+        return False
     apply_rules(graph, [*requantize.exact_rules, *signs.rules(context.target)])
     apply_rules(graph, products.rules(context.remarks))
     apply_rules(graph, [*weights.rules, *requantize.scale_rules])
     decompose_where(graph, lambda node: isinstance(node.op, Quantize | Dequantize))
-    simplify(graph, context)
+    return True

@@ -1,12 +1,11 @@
 """Recognises softmax, norms, activations, rotary embeddings and attention, however spelled.
 
-The graph must be simplified, and is left so. Each rule matches one canonical form.
+The graph must be simplified. Each rule matches one canonical form.
 """
 
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
 from tilewright.passes.raising import activations, attention, norms, rotary, softmax
-from tilewright.passes.simplify import simplify
 from tilewright.rewrite.driver import apply_rules
 
 RULES = (
@@ -23,8 +22,9 @@ RULES = (
 """Each runs on the whole graph before the next. Attention builds on softmax."""
 
 
-def raise_ops(graph: Graph, context: Context) -> None:
+def raise_ops(graph: Graph, context: Context) -> bool:
+    fired = 0
     for rule in (rule.afresh() for rule in RULES):
-        apply_rules(graph, [rule])
+        fired += apply_rules(graph, [rule])
         context.remarks += rule.remarks()
-    simplify(graph, context)
+    return fired > 0

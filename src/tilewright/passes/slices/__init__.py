@@ -8,13 +8,12 @@ residual bring their slices to the node that they share before that is looked at
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose_where
-from tilewright.passes.simplify import simplify
 from tilewright.passes.slices.cuts import Selection
 from tilewright.passes.slices.rules import RULES
 from tilewright.rewrite.driver import apply_rules
 
 
-def lift_slices(graph: Graph, context: Context) -> None:
-    if apply_rules(graph, RULES, users_first=True):
-        decompose_where(graph, lambda node: isinstance(node.op, Selection))
-        simplify(graph, context)
+def lift_slices(graph: Graph, context: Context) -> bool:
+    moved = apply_rules(graph, RULES, users_first=True) > 0
+    decompose_where(graph, lambda node: isinstance(node.op, Selection))
+    return moved

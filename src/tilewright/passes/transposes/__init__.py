@@ -22,33 +22,30 @@ from tilewright.ir import ops
 from tilewright.ir.axes import Order
 from tilewright.ir.graph import Graph, Node, merge_sources
 from tilewright.passes.context import Context, Remark
-from tilewright.passes.simplify import simplify
 from tilewright.passes.transposes.carry import RESULT, Form, carry
 from tilewright.passes.transposes.costs import Move, best_move
 from tilewright.passes.transposes.layouts import Layouts, Region, transposes_beside
 from tilewright.passes.transposes.orders import identity, is_free, operand_order
 
-MAX_ROUNDS = 8
+MOST_ROUNDS = 8
 """A node moves once in a round. It needs another only if a second permutation then reaches it."""
 
 Arrival: TypeAlias = tuple[Node, int, Order]
 """An order that reaches a port of a node."""
 
 
-def move_transposes(graph: Graph, context: Context) -> None:
-    simplify(graph, context)
-    for _ in range(MAX_ROUNDS):
-        layouts = Layouts(graph, context.target.absorbs_transpose)
-        for candidate in _most_promising(layouts):
-            # Earlier moves may have taken some of its nodes, or changed what it gains.
-            region = {node: form for node, form in candidate.items() if node not in layouts.moved}
-            if move := best_move(region, layouts.possible_transposes(region)):
-                layouts.moved.update((node, region[node]) for node in move.nodes)
-                context.remarks.append(_remark(move))
-        if not layouts.moved:
-            return
+def move_transposes(graph: Graph, context: Context) -> bool:
+    """One round. Says whether any node moved."""
+    layouts = Layouts(graph, context.target.absorbs_transpose)
+    for candidate in _most_promising(layouts):
+        # Earlier moves may have taken some of its nodes, or changed what it gains.
+        region = {node: form for node, form in candidate.items() if node not in layouts.moved}
+        if move := best_move(region, layouts.possible_transposes(region)):
+            layouts.moved.update((node, region[node]) for node in move.nodes)
+            context.remarks.append(_remark(move))
+    if layouts.moved:
         layouts.rebuild()
-        simplify(graph, context)
+    return bool(layouts.moved)
 
 
 def _most_promising(layouts: Layouts) -> list[Region]:
