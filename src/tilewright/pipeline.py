@@ -8,8 +8,7 @@ lower       LLVM IR, then object code                   codegen/
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TypeAlias
 
 from tilewright.bufferize import bufferize
@@ -18,7 +17,8 @@ from tilewright.bufferize.weights import Weights
 from tilewright.codegen.background import Background
 from tilewright.codegen.entry import ENTRY, emit_entry
 from tilewright.codegen.llvm import write_llvm
-from tilewright.codegen.machine import emit_assembly, emit_unit
+from tilewright.codegen.machine import emit_assembly
+from tilewright.codegen.objects import Objects
 from tilewright.codegen.units import Units
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node
@@ -173,18 +173,14 @@ class Compiled:
     @cached_property
     def executable(self) -> Executable:
         """LLVM and NumPy release the GIL, so both work while Python emits the next unit."""
-        with Background[bytes]() as llvm, Background[None]() as packer:
+        with Objects(self.target, self._legalize) as objects, Background[None]() as packer:
             constants, jobs = self.weights.packing(self._consume)
             for job in jobs:
                 packer.submit(timed("weights")(job))
             for function in self._emit():
-                with timed("legalize", function.name):
-                    legal = replace(self._legalize(function, self.target), exported=True)
-                with timed("write", function.name):
-                    text = write_llvm({legal.name: legal})
-                llvm.submit(timed("llvm", function.name)(partial(emit_unit, text, self.target)))
+                objects.add(function)
             packer.results()
-            *units, code = llvm.results()
+            *units, code = objects.results()
         return Executable(
             code=code,
             entry=ENTRY,

@@ -1,4 +1,4 @@
-"""A thread for work that releases the GIL."""
+"""Threads for work that releases the GIL."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,10 +8,10 @@ T = TypeVar("T")
 
 
 class Background(Generic[T]):
-    """Runs jobs in order. An error or Ctrl-C in the `with` block waits for one job at most."""
+    """Starts jobs in order. An error or Ctrl-C in the `with` block waits only for those begun."""
 
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "tilewright-compile")
+    def __init__(self, threads: int = 1) -> None:
+        self._executor = ThreadPoolExecutor(threads, "tilewright-compile")
         self._futures: list[Future[T]] = []
 
     def __enter__(self) -> Self:
