@@ -1,4 +1,4 @@
-"""Transcribes up to 30 seconds of English speech with Whisper tiny.
+"""Transcribes English speech with Whisper tiny, in pieces of up to 30 seconds.
 
     python examples/transcribe.py speech.wav
 
@@ -9,6 +9,7 @@ the first run takes a minute to export the encoder and one step of the decoder t
 import argparse
 import tempfile
 import wave
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ import tilewright as tw
 REPO = "openai/whisper-tiny"
 HOME = user_cache_path("tilewright-models") / "whisper-steps"
 LAYERS, HEADS, HEAD_SIZE, RATE, MOST_TOKENS = 4, 6, 64, 16000, 440
+LONGEST_PIECE, SHORTEST_PIECE, PAUSE = 30 * RATE, 20 * RATE, RATE // 5
 PARTS = [f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")]
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
@@ -77,13 +79,23 @@ def export(folder: Path) -> None:
     )
 
 
+def pieces(samples: Any) -> Iterator[Any]:
+    """All of the sound. Whisper hears 30 seconds at a time, so it is cut where it is quietest."""
+    while len(samples) > LONGEST_PIECE:
+        loudness = np.square(samples[SHORTEST_PIECE:LONGEST_PIECE]).reshape(-1, PAUSE).sum(1)
+        end = SHORTEST_PIECE + int(loudness.argmin()) * PAUSE + PAUSE // 2
+        yield samples[:end]
+        samples = samples[end:]
+    yield samples
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Transcribes speech with Whisper tiny.")
     parser.add_argument("file", help="a .wav file")
     with wave.open(parser.parse_args().file) as file:
         if file.getparams()[:3] != (1, 2, RATE):
             parser.error("the file must hold one channel of 16-bit samples at 16 kHz")
-        samples = np.frombuffer(file.readframes(30 * RATE), np.int16) / 2**15
+        samples = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
     if not HOME.exists():
         HOME.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=HOME.parent) as scratch:
@@ -92,14 +104,16 @@ def main() -> None:
             staged.rename(HOME)
 
     processor = WhisperProcessor.from_pretrained(REPO)
-    features = processor(samples, sampling_rate=RATE, return_tensors="np")["input_features"]
-    heard = tw.compile(HOME / "encoder.onnx", precision=16).run({"features": features})
+    encoder = tw.compile(HOME / "encoder.onnx", precision=16)
     step = tw.compile(HOME / "step.onnx", precision=16, outputs=["logits[:, -1]"], state="auto")
-    stream, tokens = step.stream(), processor.tokenizer.convert_tokens_to_ids(PROMPT)
-    while tokens[-1] != processor.tokenizer.eos_token_id and len(tokens) < MOST_TOKENS:
-        logits = stream.run({"ids": np.array([tokens[stream.length :]]), **heard})["logits"]
-        tokens.append(int(logits.argmax()))
-    print(processor.decode(tokens, skip_special_tokens=True).strip())
+    for piece in pieces(samples):
+        features = processor(piece, sampling_rate=RATE, return_tensors="np")["input_features"]
+        heard = encoder.run({"features": features})
+        stream, tokens = step.stream(), processor.tokenizer.convert_tokens_to_ids(PROMPT)
+        while tokens[-1] != processor.tokenizer.eos_token_id and len(tokens) < MOST_TOKENS:
+            logits = stream.run({"ids": np.array([tokens[stream.length :]]), **heard})["logits"]
+            tokens.append(int(logits.argmax()))
+        print(processor.decode(tokens, skip_special_tokens=True).strip(), flush=True)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,26 @@ def test_a_file_with_state_strings_and_a_variant(path):
         assert stream.run({"x": [[1.0]], "gain": np.float32(10)})["y"] == 80
 
 
+@each_file(".tw", version="*-caches")
+def test_a_file_with_a_cache_in_16_bits_and_one_that_a_branch_keeps(path):
+    """It gives the largest element of each token of the first call, then the sum of each token."""
+
+    def step(stream, tokens, again=True, **state):
+        x = np.float32(tokens)[..., None] * np.ones(16, np.float32)
+        return stream.run({"x": x, "again": again, **state})["y"].tolist()
+
+    model = tw.load(path)
+    stream = model.stream()
+    assert step(stream, [[1, 2], [3, 4]], again=False) == [[1, 2, 16, 32], [3, 4, 48, 64]]
+    other = stream.copy()
+    stream.select([1, 1, 0])
+    stream.truncate(1)
+    assert step(stream, [[5], [6], [7]]) == [[3, 4, 48, 80], [3, 4, 48, 96], [1, 2, 16, 112]]
+    assert step(other, np.ones((2, 300)))[1] == [3, 4, 48, 64, *[16] * 300]
+    assert (stream.length, other.length) == (2, 302)
+    assert step(model.stream(), [[0], [0], [1]], **stream.state())[2] == [1, 2, 16, 112, 16]
+
+
 def assert_works(model):
     assert model.metadata == {"made": "version 1"}
     assert model.inputs == (tw.TensorSpec("ids", np.dtype(np.int64), ("n",)),)

@@ -1,6 +1,7 @@
 """Streams, against plain calls of the same model and against ONNX Runtime."""
 
 import pickle
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
@@ -67,13 +68,10 @@ def test_a_step_appends_and_copies_nothing_old(spelling):
     kinds = [type(node.op) for node in program.graph.nodes()]
     assert kinds.count(ops.Append) == 2 and not {ops.Concat, ops.Gather} & set(kinds)
     buffer = np.ones((2, 1, 9, 16), np.float32)
-    feed = {
-        "x": X[:, :5],
-        "keys": buffer,
-        "values": buffer,
-        "length of keys": np.uint8([])[:, None][:, :0],
-    }
-    assert_close(interpret(program, feed)["y"], whole(spelling, X[:, :5])[0])
+    feed = {"x": X[:, :5], "keys": buffer, "values": buffer, "lengths of keys": np.int64([0, 0])}
+    results = interpret(program, feed)
+    assert_close(results["y"], whole(spelling, X[:, :5])[0])
+    assert results["lengths of all_keys"].tolist() == [5, 5]
     report = tw.explain(decoder(spelling), state=STATE, precision=16)
     assert [x.kind for x in report.kernels if "room" in str(x.bytes)] in ([], ["attention"])
     assert [x.kind for x in report.kernels].count("attention") == 1
@@ -110,6 +108,28 @@ def test_wrong_use_leaves_the_state_alone(spelling):
     assert_goes_on(stream, spelling, X[:, :6])
 
 
+def test_a_first_call_that_fails_fixes_no_size():
+    stream = streaming("standard").stream()
+    with pytest.raises(tw.InputError, match="size 7 on axis 2"):
+        stream.run({"x": weights(5, 3, 7)})
+    assert stream.state() == {}
+    assert_goes_on(stream, "standard", X[:, :1])
+
+
+def test_an_interrupt_after_the_run_leaves_the_state_alone(monkeypatch):
+    stream = after("standard", 5)
+    step = stream._step
+
+    def interrupted(*arguments):
+        step(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stream, "_step", interrupted)
+        stream.run({"x": X[:, 100:500]})
+    assert_goes_on(stream, "standard", X[:, :6])
+
+
 @each_spelling
 def test_feeding_the_state_replaces_it_in_a_saved_model(spelling, tmp_path):
     streaming(spelling).save(tmp_path / "m.tw")
@@ -125,7 +145,16 @@ def test_a_cache_has_16_bits_at_that_precision(spelling):
     stream = streaming(spelling, 16).stream()
     steps = [stream.run({"x": piece})["y"] for piece in np.split(X[:1, :99], [70, 71, 72], 1)]
     assert l2_error(np.concatenate(steps, 1), whole(spelling, X[:1, :99])[0]) < 1.5e-3
-    assert stream._held["keys"].dtype == np.float16 and stream.state()["keys"].dtype == np.float32
+    assert stream._plan.dtypes["keys"] == np.float16 and stream.state()["keys"].dtype == np.float32
+
+
+def test_so_does_one_whose_heads_have_a_named_size():
+    options = Options(state=STATE, precision=16)
+    source = decoder("grouped")
+    for cache_input in source.graph.input[1:]:
+        cache_input.type.tensor_type.shape.dim[3].dim_param = "size"
+    run_passes(program := read(source, options), Context.of(options), ["state"])
+    assert program.inputs["keys"].dtype == program.inputs["values"].dtype == np.float16
 
 
 @each_spelling
@@ -203,6 +232,14 @@ def test_items_with_lengths_of_their_own_in_a_cache_that_is_preallocated():
     with pytest.raises(tw.InputError, match="beyond what the state holds"):
         stream.run(feed | {"lasts": np.int32([3, 41])})
 
+    # What is cut is gone, though a shorter item's masked keys lie there.
+    stream.run(feed | {name: x * np.nan for name, x in past.items()})
+    stream.truncate(0)
+    feed |= {"lasts": np.int32([0, 0]), "total": np.int32(1)[...]}
+    stream.run(feed)
+    y = stream.run(feed | {"lasts": np.int32([0, 1]), "total": np.int32(2)[...]})["y"]
+    assert_close(y, np.tile(X[:, 1:2, :16], 2))
+
 
 RECURRENT = """(float[n, 3] x, float[2, n, 3] h) => (y, next) {
     next = Add(h, x)
@@ -236,6 +273,59 @@ def test_an_empty_output_keeps_its_state_as_in_a_merged_decoder():
     stream.truncate(1)
     y = stream.run({"x": [[5], [6], [7]], "again": True})["y"]
     assert y.tolist() == [[-3, -4, 3, 5], [-3, -4, 3, 6], [-1, -2, 1, 7]] and stream.length == 2
+
+
+def test_state_that_grows_at_two_rates_cannot_be_cut():
+    source = parse("""(float[n] x, float[p] past_a, float[q] past_b) => (y, present_a, present_b) {
+        y = Neg(x)
+        present_a = Concat<axis = 0>(past_a, x)
+        twice = Concat<axis = 0>(x, x)
+        present_b = Concat<axis = 0>(past_b, twice)
+    }""")
+    stream = tw.compile(source, state="auto").stream()
+    for _ in range(2):
+        stream.run({"x": np.arange(200, dtype=np.float32)})
+    assert stream.state()["past_b"].tolist() == [*range(200)] * 4
+    with pytest.raises(tw.Error, match="'past_a' has length 400, and other state 800"):
+        stream.truncate(500)
+
+
+def test_a_stream_is_not_cut_back_past_a_call_that_remade_its_state():
+    source = parse("""(float[n] x, bool keep, float[p] past_all, float[q] past_mark)
+        => (y, present_all, present_mark) {
+        y = Identity(past_mark)
+        present_all = Concat<axis = 0>(past_all, x)
+        present_mark = If(keep) <
+            then_branch = t () => (a) { a = Constant<value = float[0] {}>() },
+            else_branch = e () => (a) { a = Neg(x) }>
+    }""")
+    stream = tw.compile(source, state="auto").stream()
+    for number, keep in enumerate([False, True, False, True]):
+        stream.run({"x": [number], "keep": keep})
+    stream.truncate(3)
+    assert stream.state()["past_mark"].tolist() == [-2]
+    with pytest.raises(tw.Error, match="remade state at length 3"):
+        stream.copy().truncate(2)
+
+
+def test_a_variant_goes_on_with_the_same_state():
+    source = parse("""(float[n, 3] x, float[n, 3] bias, float[n, 3] h) => (y, next) {
+        y = Add(x, bias)
+        next = Cos(h)
+    }""")
+    stream = tw.compile(source, state={"next": "h"}, strict=False).stream()
+    for bias in weights(2, 3), weights(1, 3):
+        assert_close(stream.run({"x": X[:, 0, :3], "bias": bias})["y"], X[:, 0, :3] + bias)
+    assert_close(stream.state()["h"], np.full((2, 3), np.cos(1), np.float32))
+
+
+def test_the_code_refuses_lengths_that_it_cannot_serve():
+    executable = streaming("standard")._executable
+    model, buffer = tw.Model(replace(executable, declared=None)), weights(2, 1, 9, 16)
+    refusals = {"holds 2, but past is 3": [2, 3], "holds -1": [-1, -1], "room of 9": [9, 9]}
+    for message, lengths in refusals.items():
+        with pytest.raises(tw.InputError, match=message):
+            model(X[:, :1], buffer, buffer, lengths)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.decoders import EMPTY, STATE, decoder
-from tests.frontends.onnx.support import run_peer, weights
+from tests.frontends.onnx.support import parse, run_peer, weights
+from tests.passes.test_state import FRAMES, NEXT, REMAINDERS
 from tests.shipping.tools import output_of, require
 from tests.support import assert_close
 from tilewright.frontends import read
 from tilewright.options import Options
 from tilewright.passes.context import Context
 from tilewright.pipeline import lower
+from tilewright.shipping.emulation import EmulatedModel
 from tilewright.shipping.export import export
 
 PROGRAM = Path(__file__).with_name("stream.c")
@@ -44,3 +47,24 @@ def test_a_c_program_streams(tmp_path, compiler, in_place):
     flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address", "-I.", "-lm", "-lpthread"]
     output_of(compiler, PROGRAM, "m.o", *flags, folder=tmp_path)
     assert_streams_right(lambda: output_of("./a.out", folder=tmp_path), source, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_remainder_becomes_empty_in_c_too(tmp_path):
+    require("gcc")
+    options = Options(state=NEXT)
+    program = read(parse(FRAMES % REMAINDERS["a slice"]), options)
+    export(lower(program, Context.of(options)), tmp_path, "m")
+    flags = ["-fsanitize=address", "-I.", "-lm", "-lpthread"]
+    output_of("gcc", PROGRAM.with_name("frames.c"), "m.o", *flags, folder=tmp_path)
+    assert output_of("./a.out", folder=tmp_path).split() == ["0", "4", "0", "4"]
+
+
+@pytest.mark.slow
+def test_an_emulated_run_is_the_first_call_of_a_stream():
+    require("aarch64-linux-gnu-gcc", "qemu-aarch64")
+    source, x = decoder("grouped"), weights(2, 3, 32)
+    model = tw.compile(source, state=STATE, target="aarch64-neon-linux")
+    results = EmulatedModel(model._executable).run({"x": x}, "qemu-aarch64 -cpu max")
+    assert list(results) == ["y"]
+    assert_close(results["y"], run_peer(source, {"x": x, "keys": EMPTY, "values": EMPTY})[0])

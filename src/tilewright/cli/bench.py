@@ -84,6 +84,7 @@ def _profile(
     threads: int,
 ) -> None:
     from tilewright.pipeline import lower
+    from tilewright.runtime.plan import StreamPlan
     from tilewright.timing import limits
     from tilewright.timing.profile import (
         by_kernel,
@@ -100,7 +101,7 @@ def _profile(
         else:
             compiled = lower(*options.read_program(model, settings))
             executable = with_chief_sources(compiled)
-        feed = options.make_feed(executable.inputs, inputs, {} if compiled else shapes)
+        feed = options.make_feed(StreamPlan(executable).fed, inputs, {} if compiled else shapes)
         run = typical_run(executable, feed, threads)
         flops, bandwidth = limits.peak_flops(threads), limits.peak_bandwidth(threads)
     rows = by_kernel(executable, run, costs(compiled, feed) if compiled else ())

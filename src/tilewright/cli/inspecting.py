@@ -18,6 +18,7 @@ from tilewright.errors import Error, UnsupportedError
 from tilewright.options import FULL_PRECISION, Options
 from tilewright.progress import working
 from tilewright.runtime.files import write_atomically
+from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.threads import thread_count
 from tilewright.stopwatch import Lap, recorded_laps, timed
 
@@ -85,7 +86,8 @@ def _timing(compiled: Compiled, inputs: Path | None, threads: int | None) -> Tim
     from tilewright.reports.page import Timing
     from tilewright.timing.profile import typical_run
 
-    feed, count = options.make_feed(compiled.executable.inputs, inputs, {}), thread_count(threads)
+    feed = options.make_feed(StreamPlan(compiled.executable).fed, inputs, {})
+    count = thread_count(threads)
     seconds = [0.0] * len(compiled.launched)
     for launch in typical_run(compiled.executable, feed, count):
         seconds[launch.number] += launch.end - launch.start

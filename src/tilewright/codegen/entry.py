@@ -12,9 +12,10 @@ from tilewright.ir.dtypes import I32, I64
 from tilewright.ir.graph import TensorType
 from tilewright.ir.origins import Origins
 from tilewright.ir.program import Program
-from tilewright.ir.sizes import MAX_SIZE, Symbol
+from tilewright.ir.sizes import MAX_SIZE, Size, Symbol
 from tilewright.kernels.blocks import THREADS
 from tilewright.runtime.abi import DTYPE_CODES, MAX_RANK, Status, Tensor
+from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, STATUS, Function, Type, Value
 from tilewright.vector.symbolic import SizeBuilder
 
@@ -36,6 +37,9 @@ def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
         _accept(context, b.offset(inputs, i * ctypes.sizeof(Tensor)), name, declared, bound_by)
         for i, (name, declared) in enumerate(program.inputs.items())
     ]
+    for name, address in zip(program.inputs, data, strict=True):
+        if name in program.lengths:
+            _accept_lengths(context, address, name, program, bound_by)
     blocks = emitter.run(schedule, data)
     results = zip(program.output_names, program.graph.outputs, blocks, strict=True)
     for i, (name, node, block) in enumerate(results):
@@ -76,6 +80,25 @@ def _accept(
             problem = f"{problem}, but {reason}"
         context.refuse_if(wrong, problem, [given, b.size(size)])
     return b.load(POINTER, b.offset(tensor, Tensor.data.offset))
+
+
+def _accept_lengths(
+    context: RunContext, lengths: Value, name: str, program: Program, bound_by: dict[Symbol, str]
+) -> None:
+    """Binds a size at the start, as an axis would, so that the workspace can be planned by it."""
+    b, symbol, (items,) = context.b, program.lengths[name], program.inputs[name].shape
+
+    def widen(item: Size, ends: Values) -> Values:
+        length = b.load(INDEX, b.at(lengths, item, I64))
+        return [b.min(ends[0], length), b.max(ends[1], length)]
+
+    least, most = b.fold_each(items, [b.constant(MAX_SIZE), b.constant(0)], widen)
+    if symbol not in bound_by:
+        b.sizes[symbol], bound_by[symbol] = b.min(most, MAX_SIZE), name
+    size = b.size(symbol)
+    odd = b.select(least < size, least, most)
+    problem = f"input '{name}' holds <0>, but {symbol} is <1> in '{bound_by[symbol]}'"
+    context.refuse_if(b.compare("ne", odd, size), problem, [odd, size])
 
 
 def _describe(b: SizeBuilder, tensor: Value, type: TensorType, data: Value) -> None:

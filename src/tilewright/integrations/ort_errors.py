@@ -72,7 +72,7 @@ def of_loading(error: Error, source: Any) -> Error:
 
 
 def of_running(error: Error, interface: Interface, feed: object) -> Error:
-    inputs = interface.callers_inputs
+    inputs = interface.inputs
     if not isinstance(error, InputError):
         return also(error, "Fail")
     if not isinstance(feed, Mapping):

@@ -245,12 +245,12 @@ class InferenceSession:
     # The model
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._node_arg(x) for x in self._model._interface.callers_inputs]
+        return [self._node_arg(x) for x in self._model._interface.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         interface = self._model._interface
         declared = dict(interface.statement.output_shapes)
-        return [self._node_arg(x, declared.get(x.spec.name)) for x in interface.callers_outputs]
+        return [self._node_arg(x, declared.get(x.spec.name)) for x in interface.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return [self._node_arg(x) for x in self._model._interface.initializers]

@@ -1,7 +1,5 @@
 """KV caches: the update of one whose items have lengths of their own, and narrow ones."""
 
-from dataclasses import dataclass
-
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
@@ -9,11 +7,12 @@ from tilewright.ir.composites import Composite
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 ROW_AXIS = 2
 
 
-@dataclass(frozen=True)
+@record
 class WriteRows(Composite):
     """`write_rows(past, new, starts)` is `[batch, heads, length, size]`.
 

@@ -27,6 +27,8 @@ def interpret(
         if not interpreter.bind(declared, inputs[name]):
             given = TensorType(inputs[name].dtype, inputs[name].shape)
             raise InputError(f"input '{name}' is {given}, where {declared} is expected")
+    for name, symbol in program.lengths.items():
+        interpreter.bindings[symbol] = int(inputs[name].max(initial=0))
     outputs = interpreter.run(program.graph, [inputs[name] for name in program.inputs])
     return dict(zip(program.output_names, outputs, strict=True))
 

@@ -70,6 +70,8 @@ class Origins:
                 if isinstance(size, Symbol) and size not in self._axes:
                     self._axes[size] = Origin(position, axis)
                     self._of_symbol[size] = frozenset([self._axes[size]])
+        for name, symbol in program.lengths.items():
+            self._of_symbol.setdefault(symbol, frozenset([Origin(self._names.index(name), None)]))
         self._trace(program.graph, [frozenset([Origin(i, None)]) for i in range(len(self._names))])
 
     def problem(self, check: Check) -> str:

@@ -31,6 +31,8 @@ class Program:
     """What the source says that all of its products can do with. It is never taken unasked."""
     pairs: dict[str, str] = field(default_factory=dict)
     """The last outputs, each with the input that it feeds, until the pass `state` takes them."""
+    lengths: dict[str, Symbol] = field(default_factory=dict)
+    """Inputs that hold a length for each item of a batch, and the size that all of those are."""
 
     @property
     def interface(self) -> Interface:

@@ -1,11 +1,13 @@
 """What the compiler hands to the runtime."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.records import record
 from tilewright.runtime.edges import PLAIN, Edge
 from tilewright.runtime.guards import Guard, Value
 from tilewright.runtime.memory import Bytes
@@ -23,7 +25,7 @@ class TensorSpec(NamedTuple):
     shape: tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     """An input or output as a caller sees it. If it is no tensor, `spec` describes its elements."""
 
@@ -35,7 +37,7 @@ class Port:
         return self.edge.type(self.spec.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Statement:
     """What an ONNX file says of itself, which a session repeats."""
 
@@ -46,7 +48,7 @@ class Statement:
     """The names under which a session's options may replace one."""
 
 
-@dataclass(frozen=True)
+@record
 class Interface:
     """What a caller passes and gets. The ports' tensors are those of the code, in order."""
 
@@ -60,20 +62,20 @@ class Interface:
     """What a stream feeds back. Its tensors are among the ports, but no caller sees them."""
     statement: Statement = Statement()
 
-    @property
-    def callers_inputs(self) -> tuple[Port, ...]:
-        parts = (part for x in self.state for part in x.parts)
-        own = {name for x in parts for name in (x.input, x.room and x.room.length_input)}
-        return tuple(port for port in self.inputs if port.spec.name not in own)
+    @cached_property
+    def for_callers(self) -> "Interface":
+        """Without the tensors that a stream feeds and takes."""
+        parts = [part for state in self.state for part in state.parts]
+        fed = {name for x in parts for name in (x.input, x.room and x.room.length_input)}
+        taken = {n for x in parts for n in (x.output, x.room and x.room.length_output, x.kept_if)}
+        return replace(
+            self,
+            inputs=tuple(port for port in self.inputs if port.spec.name not in fed),
+            outputs=tuple(port for port in self.outputs if port.spec.name not in taken),
+        )
 
-    @property
-    def callers_outputs(self) -> tuple[Port, ...]:
-        own = {x.room.length_output if x.room else x.output for x in self.state}
-        own |= {x.kept_if for x in self.state if x.kept_if}
-        return tuple(port for port in self.outputs if port.spec.name not in own)
 
-
-@dataclass(frozen=True)
+@record
 class Executable:
     code: bytes
     """A position-independent object file. It defines the entry of `runtime.abi`."""
@@ -117,7 +119,7 @@ class Executable:
                     )
 
 
-@dataclass(frozen=True)
+@record
 class Compilation:
     """All the code that a model has, and what it says of itself."""
 

@@ -19,6 +19,8 @@ from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.guards import BrokenGuardError, Condition, Guard
 from tilewright.runtime.native.records import Binding, Controls
+from tilewright.runtime.native.streams import Plan
+from tilewright.runtime.plan import StreamPlan
 
 _NEVER = 1 << 62
 _SIGNAL_INTERVAL = 50_000_000
@@ -59,7 +61,8 @@ class Instance:
             raise Error("there is not enough memory to load the model")
         # Not at exit, when a daemon thread may be in a run.
         weakref.finalize(self, functions.close_heap, heap).atexit = False
-        codes = [code_of(spec.dtype) for spec in executable.inputs]
+        self._plan = plan = StreamPlan(executable)
+        codes = [code_of(spec.dtype) for spec in plan.fed]
         self.binding = Binding(
             entry=self._library.address,
             weights=self._weights.ctypes.data,
@@ -68,20 +71,26 @@ class Instance:
             input_count=len(executable.inputs),
             output_count=len(executable.outputs),
             parallel_for=functions.parallel_for,
+            plan=ctypes.cast(plan.address, ctypes.POINTER(Plan)),
+            array_count=len(plan.fed),
+            result_count=len(plan.results),
             input_codes=(ctypes.c_int32 * len(codes))(*codes),
             output_dtypes=tuple(spec.dtype for spec in executable.outputs),
             object_header=object.__basicsize__,
         )
         self._address = ctypes.addressof(self.binding)
 
-    def run(self, arrays: list[Array], timeout: float | None = None) -> tuple[Array, ...]:
-        """`arrays` come from `arrays.as_arrays`."""
+    def run(
+        self, arrays: list[Array], timeout: float | None = None, stream: int | None = None
+    ) -> tuple[Array, ...]:
+        """`arrays` come from `arrays.as_arrays`. Code with state needs the address of a stream."""
+        assert bool(stream) == bool(self._plan.states)
         limit = _NEVER if timeout is None else _nanoseconds(timeout)
         controls = CONTROLS.get()
         is_watched = controls or threading.get_ident() == threading.main_thread().ident
         interval = _SIGNAL_INTERVAL if is_watched else _NEVER
         address = controls and ctypes.addressof(controls)
-        result = self._run(self._address, arrays, limit, interval, address)
+        result = self._run(self._address, arrays, limit, interval, address, stream)
         if type(result) is tuple:
             return result
         raise _failure(self._guards, timeout, *result)
@@ -93,7 +102,7 @@ class Unrunnable:
 
     reason: str
 
-    def run(self, arrays: list[Array], timeout: float | None = None) -> NoReturn:
+    def run(self, arrays: list[Array], *_: object) -> NoReturn:
         raise Error(f"the model cannot run here: {self.reason}")
 
 

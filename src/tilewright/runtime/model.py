@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from tilewright.errors import Error, InputError, UnsupportedError
@@ -9,6 +10,7 @@ from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable, TensorSpec
 from tilewright.runtime.files import checked_path
 from tilewright.runtime.instance import why_unrunnable
+from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.stream import Stream
 from tilewright.runtime.threads import thread_count
 from tilewright.runtime.variants import Build, Variants, refusal_in
@@ -27,7 +29,7 @@ class Model:
         build: Build | None = None,
     ) -> None:
         whole = Compilation.of(compiled) if isinstance(compiled, Executable) else compiled
-        self._interface, self._metadata = whole.interface, whole.metadata
+        self._interface, self._metadata = whole.interface.for_callers, whole.metadata
         self._waiting_for = whole.waiting_for
         self._chosen_threads = threads
         self._threads = thread_count(threads)
@@ -37,11 +39,11 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(port.spec for port in self._interface.callers_inputs)
+        return tuple(port.spec for port in self._interface.inputs)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(port.spec for port in self._interface.callers_outputs)
+        return tuple(port.spec for port in self._interface.outputs)
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -60,17 +62,23 @@ class Model:
         """A series of calls, each of which takes the state that the last one left."""
         if not self._interface.state:
             raise Error("the model has no state: compile it with `state`, as in state='auto'")
-        return Stream(self._interface, self._step)
+        return Stream(self._plan, self._step)
 
-    def _step(self, feed: Mapping[str, Any], timeout: float | None) -> dict[str, Any]:
+    @cached_property
+    def _plan(self) -> StreamPlan:
+        return StreamPlan(self._executable)
+
+    def _step(
+        self, feed: Mapping[str, Any], timeout: float | None, stream: int | None = None
+    ) -> dict[str, Any]:
         refusals = {}
         if usual := self._variants.usual:
             try:
-                results = usual.run(usual.values_of(feed), timeout)
+                results = usual.run(usual.values_of(feed), timeout, stream)
                 return dict(zip(self._output_names, results, strict=False))
             except InputError as error:
                 refusals[usual] = refusal_in(error)
-        results = self._variants.run(feed, timeout, refusals)
+        results = self._variants.run(feed, timeout, refusals, stream)
         return dict(zip(self._output_names, results, strict=False))
 
     def __call__(self, *inputs: Any) -> Any:

@@ -12,6 +12,8 @@ from tilewright.runtime.instance import Unrunnable, instantiate
 from tilewright.runtime.memory import weights_buffer
 from tilewright.runtime.model import Model
 from tilewright.runtime.native.records import LaunchLine, Log, ThreadLine
+from tilewright.runtime.plan import StreamPlan
+from tilewright.runtime.stream import Store
 
 
 class Launch(NamedTuple):
@@ -27,15 +29,24 @@ class Launch(NamedTuple):
 
 
 def profile(model: Model, feed: Mapping[str, Any]) -> list[Launch]:
-    """The launches of one warm run, in order. Those with no tasks are left out."""
+    """The launches of one warm run, in order. Those with no tasks are left out.
+
+    For a model with state, it is the first call of a stream.
+    """
     executable = model._executable
-    arrays = as_arrays(executable.inputs, in_order(executable.inputs, feed))
+    plan = StreamPlan(executable)
+    arrays = as_arrays(plan.fed, in_order(plan.fed, feed))
     log, instance = Log(), instantiate(executable, model._threads)
     if isinstance(instance, Unrunnable):
         instance.run(arrays)
     instance.binding.parallel_for = native.functions().recording_for
     instance.binding.wrapper_state = ctypes.addressof(log)
-    instance.run(arrays)  # With no room for lines, this counts the launches and fills the heap.
+
+    def run() -> None:
+        store = Store(plan) if plan.states else None
+        instance.run(arrays, None, store.address if store else None)
+
+    run()  # With no room for lines, this counts the launches and fills the heap.
 
     capacity, threads = log.launches, model._threads
     launch_lines = np.zeros(capacity, np.dtype(LaunchLine))
@@ -43,7 +54,7 @@ def profile(model: Model, feed: Mapping[str, Any]) -> list[Launch]:
     thread_lines.fill(0)  # Take the page faults now.
     log.launch_lines, log.thread_lines = launch_lines.ctypes.data, thread_lines.ctypes.data
     log.launches, log.capacity = 0, capacity
-    instance.run(arrays)
+    run()
 
     busy = thread_lines.view(np.dtype(ThreadLine))["busy"].reshape(capacity, threads) / 1e9
     lines = launch_lines[: log.launches].tolist()

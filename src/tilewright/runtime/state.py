@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
+from tilewright.records import record
 from tilewright.runtime.edges import Array
 from tilewright.runtime.guards import Axis
 
@@ -20,12 +20,12 @@ CallSize: TypeAlias = int | Axis | tuple[str, int, int]
 """A number, the size of an axis of an input, or such a size times a factor."""
 
 
-@dataclass(frozen=True)
+@record
 class Room:
     """State that grows in place. Its input is then a buffer with room to spare, which the code
     writes into beyond the length so far. Only lengths come back out.
 
-    A length crosses as the first size of a matrix without columns, which costs no launch.
+    The lengths are an i64 vector, with one for each item of the batch.
     """
 
     length_input: str
@@ -34,7 +34,7 @@ class Room:
     """The most that a call adds."""
 
 
-@dataclass(frozen=True)
+@record
 class State:
     input: str
     output: str

@@ -1,100 +1,78 @@
-"""A stream: calls of one model that hand their state on to each other."""
+"""A stream: calls of one model that hand their state on to each other.
+
+The stream itself is native, and a C export has the same one: see `runtimegen/stream.py`. This is
+Python's handle on it, which checks arguments and converts arrays.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.errors import Error, InputError
-from tilewright.runtime.arrays import as_arrays, in_order
-from tilewright.runtime.dtypes import dtype_named
+from tilewright.runtime import abi, native
+from tilewright.runtime.arrays import as_arrays
+from tilewright.runtime.dtypes import code_of, dtype_named
 from tilewright.runtime.edges import Array
-from tilewright.runtime.executable import Interface, TensorSpec
-from tilewright.runtime.state import CallSize, Room, State, narrowed
+from tilewright.runtime.executable import TensorSpec
+from tilewright.runtime.native.streams import NativeStream
+from tilewright.runtime.plan import StreamPlan
+from tilewright.runtime.state import Room, State, narrowed
 
-LEAST_ROOM = 256
-
-Step: TypeAlias = Callable[[Mapping[str, Any], float | None], dict[str, Any]]
-"""Runs the model on all of its tensors, those of the state included."""
-
-Held: TypeAlias = dict[str, Array]
-"""What a stream feeds by itself: state, buffers and lengths. It is empty before the first call."""
+Step: TypeAlias = Callable[[Mapping[str, Any], float | None, int], dict[str, Any]]
+"""Runs the model on a caller's inputs, and the native stream at an address."""
 
 
 class Stream:
     """Made by `Model.stream`. It serves one caller at a time, and shares its model's weights.
 
-    No call changes an array that is held, but for the spare room of a buffer. So a call that fails
-    leaves the state as it was.
+    What replaces state builds a new `Store`, so that a failure leaves the old one as it was.
     """
 
-    def __init__(self, interface: Interface, step: Step) -> None:
-        self._interface, self._step = interface, step
-        self._specs = {port.spec.name: port.spec for port in interface.inputs}
-        self._inputs = [port.spec for port in interface.callers_inputs]
-        self._outputs = [port.spec.name for port in interface.callers_outputs]
-        self._states = {state.input: state for state in interface.state}
-        self._replaced = [state for state in interface.state if state.room is None]
-        self._rooms: dict[Room, list[State]] = {}
-        for state in interface.state:
-            if state.room:
-                self._rooms.setdefault(state.room, []).append(state)
-        self._held: Held = {}
-        self._lock = threading.Lock()
+    def __init__(self, plan: StreamPlan, step: Step) -> None:
+        self._plan, self._step = plan, step
+        self._states = {state.input: state for state in plan.states}
+        self._store, self._lock = Store(plan), threading.Lock()
 
     def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """As `Model.run`. Feeding a state input replaces it."""
         with self._alone():
-            if not isinstance(feed, Mapping):
-                in_order(self._inputs, feed)
-            given = {name: value for name, value in feed.items() if name not in self._states}
-            held = dict(self._held) if self._held else self._zeros(given)
-            if len(given) < len(feed):
-                self._replace(held, {name: feed[name] for name in feed if name not in given})
-            for room, states in self._rooms.items():
-                needed = len(held[room.length_input]) + self._size(room.added, given)
-                if needed > _extent(held[states[0].input], states[0]):
-                    parts = (part for state in states for part in state.parts)
-                    held |= {x.input: _enlarged(held, x, 2 * needed) for x in parts}
+            store = self._store
+            if isinstance(feed, Mapping) and not self._states.keys().isdisjoint(feed):
+                store = self._with_fed({name: feed[name] for name in feed if name in self._states})
+                feed = {name: feed[name] for name in feed if name not in self._states}
             try:
-                results = self._step({**held, **given}, timeout)
-            except InputError:
-                if given.keys() != {spec.name for spec in self._inputs}:
-                    in_order(self._inputs, given)  # Its message leaves out the state.
+                results = self._step(feed, timeout, store.address)
+            except BaseException:
+                store.finish(has_succeeded=False)
                 raise
-            for state in self._replaced:
-                keeps = results[state.kept_if] if state.kept_if else state.steady
-                if results[state.output].size or not keeps:
-                    held[state.input] = results[state.output]
-            held |= {room.length_input: results[room.length_output] for room in self._rooms}
-            self._held = held
-            return {name: results[name] for name in self._outputs}
+            store.finish(has_succeeded=True)
+            self._store = store
+            return results
 
     @property
     def length(self) -> int:
         """Of the state that grows, or 0 if there is none."""
-        held, states = self._held, self._states.values()
-        growing = [state for state in states if held and state.growing_axis is not None]
-        growing = [state for state in growing if state.appends] or growing
-        return max((_extent(_contents(held, state), state) for state in growing), default=0)
+        return int(self._store.record.length)
 
     def state(self) -> dict[str, Array]:
         """A copy, by input name, in the model's own dtypes and shapes. It is empty at the start."""
         with self._alone():
-            states = self._states if self._held else {}
-            return {name: _widened(self._held, state) for name, state in states.items()}
+            return {state.input: self._widened(state) for state in self._held()}
 
     def copy(self) -> Stream:
         """An independent stream with the same state."""
         with self._alone():
-            other, held = Stream(self._interface, self._step), self._held
-            buffers = [x for y in self._states.values() if y.room and held for x in y.parts]
-            other._held = held | {x.input: _enlarged(held, x, self.length + 1) for x in buffers}
+            other = Stream(self._plan, self._step)
+            other._store = self._store.copy(self._held())
             return other
 
     __copy__ = copy
@@ -103,19 +81,19 @@ class Stream:
         """Item `i` of the batch becomes what item `indices[i]` was."""
         with self._alone():
             (chosen,) = as_arrays([TensorSpec("indices", np.dtype(np.int64), ())], [indices])
-            if not self._held or chosen.ndim != 1:
+            if not self._held() or chosen.ndim != 1:
                 raise InputError("select takes a list of indices, and only after the first call")
-            held = dict(self._held)
-            batched = [x for x in self._states.values() if not x.shared]
-            for state in (part for x in batched for part in x.parts):
-                if state.batch_axis is None:
-                    raise Error(f"nothing in the model shows a batch axis in state {state.input!r}")
-                contents = _contents(held, state)
-                batch = contents.shape[state.batch_axis]
+            batched = [x for x in self._held() if x.start and x.batch_axis is not None]
+            if mixed := [x.input for x in self._held() if x.batch_axis is None and not x.shared]:
+                raise Error(f"nothing in the model shows a batch axis in state {mixed[0]!r}")
+            store = self._store.copy([x for x in self._held() if x not in batched])
+            for part in (part for state in batched for part in state.parts):
+                contents, axis = self._store.contents(part), part.batch_axis or 0
+                batch = contents.shape[axis]
                 if ((chosen < -batch) | (chosen >= batch)).any():
                     raise InputError(f"{chosen.tolist()} are not all in a batch of {batch}")
-                held[state.input] = self._stored(state, contents.take(chosen, state.batch_axis))
-            self._held = held
+                store.put(part, contents.take(chosen, axis))
+            self._store = store
 
     def truncate(self, length: int) -> None:
         """Cuts the state that grows back to its first `length` positions."""
@@ -125,17 +103,17 @@ class Stream:
                     raise Error(f"state {name!r} changes at each call, so it cannot be cut back")
             if not isinstance(length, Integral) or not 0 <= length <= self.length:
                 raise InputError(f"a stream of length {self.length} cannot be cut to {length!r}")
-            held = dict(self._held)
-            for name, state in self._states.items() if held else ():
-                if state.room:
-                    held[state.room.length_input] = _length(length)
-                elif state.growing_axis is not None:
-                    held[name] = held[name][_first(length, state)].copy()
-            self._held = held
+            for state in (x for x in self._held() if x.growing_axis is not None):
+                if (own := self._store.length_of(state)) != self.length:
+                    problem = f"has length {own}, and other state {self.length}"
+                    raise Error(f"state {state.input!r} {problem}, so they cannot be cut alike")
+            if length < (least := self._store.record.least_length):
+                raise Error(f"a call remade state at length {least}, so no less can be kept")
+            self._store.truncate(int(length))
 
     def reset(self) -> None:
         with self._alone():
-            self._held = {}
+            self._store = Store(self._plan)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -146,88 +124,96 @@ class Stream:
         finally:
             self._lock.release()
 
-    def _size(self, size: CallSize, feed: Mapping[str, Any]) -> int:
-        """A call that lacks the size is left for the code to refuse."""
-        if isinstance(size, int):
-            return size
-        name, axis, factor = size if len(size) == 3 else (*size, 1)
-        shape = as_arrays([self._specs[name]], [feed[name]])[0].shape if name in feed else ()
-        return int(shape[axis]) * factor if axis < len(shape) else 0
+    def _held(self) -> list[State]:
+        """All of the state, or none before the first call."""
+        return list(filter(self._store.holds, self._states.values()))
 
-    def _zeros(self, feed: Mapping[str, Any]) -> Held:
-        held = {room.length_input: _length(0) for room in self._rooms}
-        for state in (part for x in self._states.values() for part in x.parts):
-            shape = [self._size(x, feed) for x in state.start]
-            held[state.input] = np.zeros(shape, self._specs[state.input].dtype)
-        return held
+    def _widened(self, state: State) -> Array:
+        array = self._store.contents(state).astype(dtype_named(state.dtype), order="C")
+        return array * self._store.contents(state.scales) if state.scales else array
 
-    def _replace(self, held: Held, fed: Mapping[str, Any]) -> None:
-        arrays = {}
+    def _with_fed(self, fed: Mapping[str, Any]) -> Store:
+        arrays: dict[State, Array] = {}
         for name, value in fed.items():
             state = self._states[name]
             (array,) = as_arrays([TensorSpec(name, dtype_named(state.dtype), ())], [value])
             if array.ndim != len(state.start):
                 raise InputError(f"state {name!r} has rank {len(state.start)}, not {array.ndim}")
-            arrays[name] = array
-        for room, states in self._rooms.items():
-            lengths = {_extent(arrays.get(x.input, _contents(held, x)), x) for x in states}
-            if len(lengths) > 1:
-                subject = f"state {states[0].input!r} and those that grow with it"
-                raise InputError(f"{subject} would have the lengths {sorted(lengths)}")
-            if any(x.input in arrays for x in states):
-                arrays |= {x.input: arrays.get(x.input, _widened(held, x)) for x in states}
-                held[room.length_input] = _length(lengths.pop())
-        for name, array in arrays.items():
-            state = self._states[name]
+            arrays[state] = array
+        lengths: dict[Room, set[int]] = {}
+        for state in self._states.values():
+            if state.room and state.growing_axis is not None:
+                found = lengths.setdefault(state.room, set())
+                is_fed, axis = state in arrays, state.growing_axis
+                found.add(arrays[state].shape[axis] if is_fed else self._store.length_of(state))
+                if len(found) > 1:
+                    subject = f"state {state.input!r} and those that grow with it"
+                    raise InputError(f"{subject} would have the lengths {sorted(found)}")
+        store = self._store.copy([x for x in self._held() if x not in arrays])
+        if len(arrays) == len(self._states):
+            store.record.least_length = 0
+        for state, array in arrays.items():
             parts = narrowed(array, state.row_axis) if state.scales else [array]
-            held |= {x.input: self._stored(x, y) for x, y in zip(state.parts, parts, strict=True)}
-
-    def _stored(self, state: State, contents: Array) -> Array:
-        """A copy, as the code takes it."""
-        if state.room is None:
-            return contents.copy()
-        return _buffer(
-            contents, state, _extent(contents, state) + 1, self._specs[state.input].dtype
-        )
+            for part, contents in zip(state.parts, parts, strict=True):
+                store.put(part, contents)
+        return store
 
 
-def _length(length: int) -> Array:
-    return np.empty((length, 0), np.uint8)
+class Store:
+    """Owns a native stream. The arrays that it gives are views, which last until it changes."""
 
+    def __init__(self, plan: StreamPlan) -> None:
+        self._plan, self._functions = plan, native.functions().stream
+        self.record = NativeStream()
+        self.address = ctypes.addressof(self.record)
+        # Not at exit, when a daemon thread may be in a run.
+        weakref.finalize(self, self._functions.reset, ctypes.byref(self.record)).atexit = False
 
-def _extent(array: Array, state: State) -> int:
-    assert state.growing_axis is not None
-    return int(array.shape[state.growing_axis])
+    def finish(self, has_succeeded: bool) -> None:
+        self._functions.finish(self.address, self._plan.address, has_succeeded)
 
+    def truncate(self, length: int) -> None:
+        if length < self.record.length:
+            self._functions.truncate(self.address, self._plan.address, length)
 
-def _first(length: int, state: State) -> tuple[slice, ...]:
-    assert state.growing_axis is not None
-    return (*[slice(None)] * state.growing_axis, slice(length))
+    def holds(self, state: State) -> bool:
+        return bool(self.record.count and self._tensor(state).data)
 
+    def length_of(self, state: State) -> int:
+        if not self.holds(state):
+            return 0
+        number = self._plan.slots[state.input]
+        return int(self._functions.length_of(self.address, self._plan.address, number))
 
-def _contents(held: Held, state: State) -> Array:
-    array = held[state.input]
-    return array[_first(len(held[state.room.length_input]), state)] if state.room else array
+    def contents(self, state: State) -> Array:
+        tensor, dtype = self._tensor(state), self._plan.dtypes[state.input]
+        shape, data = tuple(tensor.sizes[: tensor.rank]), (tensor.data, True)
+        layout = {"version": 3, "data": data, "shape": shape, "typestr": f"<u{dtype.itemsize}"}
+        array = np.asarray(SimpleNamespace(__array_interface__=layout)).view(dtype)
+        if not state.room:
+            return array
+        return array[(*[slice(None)] * (state.growing_axis or 0), slice(self.length_of(state)))]
 
+    def put(self, state: State, contents: Array) -> None:
+        dtype = self._plan.dtypes[state.input]
+        if contents.dtype != dtype:  # Code of version 2 has f16 buffers without scales.
+            contents = contents.clip(np.finfo(dtype).min, np.finfo(dtype).max)
+        array = np.asarray(contents, dtype, order="C")
+        tensor = abi.Tensor(array.ctypes.data, code_of(dtype), array.ndim, array.shape)
+        self._put(state, tensor, array.shape[state.growing_axis or 0] if state.room else 0)
 
-def _widened(held: Held, state: State) -> Array:
-    array = _contents(held, state).astype(dtype_named(state.dtype), order="C")
-    return array * _contents(held, state.scales) if state.scales else array
+    def copy(self, states: Sequence[State]) -> Store:
+        """Another, which holds only these."""
+        other = Store(self._plan)
+        other.record.least_length = self.record.least_length
+        for part in (part for state in states for part in state.parts):
+            other._put(part, self._tensor(part), self.length_of(part))
+        return other
 
+    def _tensor(self, state: State) -> Any:
+        return self.record.held[self._plan.slots[state.input]].tensor
 
-def _enlarged(held: Held, state: State, least: int) -> Array:
-    return _buffer(_contents(held, state), state, least, held[state.input].dtype)
-
-
-def _buffer(contents: Array, state: State, least: int, dtype: np.dtype[Any]) -> Array:
-    """The system gives the zeros that follow the contents no memory until they are written."""
-    room = least + -least % LEAST_ROOM + 1  # Odd, so that heads do not fall into one cache set.
-    shape = [room if axis == state.growing_axis else n for axis, n in enumerate(contents.shape)]
-    try:
-        buffer = np.zeros(shape, dtype)
-    except (MemoryError, ValueError):
-        raise Error(f"there is not enough memory for state {state.input!r} of {shape}") from None
-    if dtype != contents.dtype:
-        contents = contents.clip(np.finfo(dtype).min, np.finfo(dtype).max)
-    buffer[_first(_extent(contents, state), state)] = contents
-    return buffer
+    def _put(self, state: State, tensor: abi.Tensor, length: int) -> None:
+        number, source = self._plan.slots[state.input], ctypes.byref(tensor)
+        if self._functions.put(self.address, self._plan.address, source, number, length):
+            raise Error(f"there is not enough memory for state {state.input!r}")

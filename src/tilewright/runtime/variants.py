@@ -42,7 +42,7 @@ class Variant:
         self.instance = instantiate(executable, threads)
         self.refuses_misfits = not any(isinstance(guard, Value) for guard in executable.guards)
         """Whether it can be run without testing its guards first."""
-        self._interface = interface = executable.interface
+        self._interface = interface = executable.interface.for_callers
         self.specs = tuple(port.spec for port in interface.inputs)
         self.left_out = dict.fromkeys(_optional_inputs(interface))
         self._is_plain = all(x.edge == PLAIN for x in (*interface.inputs, *interface.outputs))
@@ -53,14 +53,16 @@ class Variant:
             feed = {**self.left_out, **feed}
         return in_order(self.specs, feed)
 
-    def run(self, values: Sequence[object], timeout: float | None) -> tuple[Any, ...]:
+    def run(
+        self, values: Sequence[object], timeout: float | None, stream: int | None = None
+    ) -> tuple[Any, ...]:
         if self._is_plain:
-            return self.instance.run(as_arrays(self.specs, values), timeout)
+            return self.instance.run(as_arrays(self.specs, values), timeout, stream)
         vocabulary = Vocabulary(self._codes, self._interface.vocabulary)
         arrays: list[Array] = []
         for port, value in zip(self._interface.inputs, values, strict=True):
             arrays += port.edge.split(value, port.spec.dtype, _crossing(port, vocabulary))
-        results = iter(self.instance.run(arrays, timeout))
+        results = iter(self.instance.run(arrays, timeout, stream))
         return tuple([port.edge.join(results, vocabulary) for port in self._interface.outputs])
 
 
@@ -83,10 +85,14 @@ class Variants:
         return replace(self._compilation, variants=tuple(x.executable for x in ordered))
 
     def run(
-        self, feed: Mapping[str, Any], timeout: float | None, refusals: Mapping[Variant, Refusal]
+        self,
+        feed: Mapping[str, Any],
+        timeout: float | None,
+        refusals: Mapping[Variant, Refusal],
+        stream: int | None = None,
     ) -> tuple[Any, ...]:
         """Runs the variant whose guards hold. `refusals` has what `usual` said, if it was tried."""
-        call = _call_of(self._compilation.interface, feed)
+        call = _call_of(self._compilation.interface.for_callers, feed)
         failed: dict[Variant, Guard] = {}
         while True:
             if len(failed) > 2 * MOST_VARIANTS + 1:
@@ -95,7 +101,7 @@ class Variants:
                 )
             for variant in self._kept:
                 if variant not in failed:
-                    outcome = _attempt(variant, call, feed, timeout, refusals.get(variant))
+                    outcome = _attempt(variant, call, feed, timeout, stream, refusals.get(variant))
                     if not isinstance(outcome, Guard):
                         self._promote(variant)
                         return outcome
@@ -137,6 +143,7 @@ def _attempt(
     call: Call,
     feed: Mapping[str, Any],
     timeout: float | None,
+    stream: int | None,
     refusal: Refusal | None,
 ) -> tuple[Any, ...] | Guard:
     """The results, or the guard that the call fails. Raises `InputError` for a bad call."""
@@ -145,7 +152,7 @@ def _attempt(
         return lenient[0]
     if refusal is None:
         try:
-            return variant.run(variant.values_of(feed), timeout)
+            return variant.run(variant.values_of(feed), timeout, stream)
         except InputError as error:
             refusal = refusal_in(error)
     if isinstance(refusal, Guard):

@@ -1,8 +1,9 @@
 """The source of the native runtime, as Python that generates it.
 
-`run` calls a model's entry, and gives it memory from `heap` and threads from `pool`. `python` and
-`c_api` are its two callers. `platforms` holds all that differs between systems and CPUs, and
-`language` is what the rest is written in.
+`run` calls a model's entry, and gives it memory from `heap` and threads from `pool`. `stream`
+carries state from one run to the next. `python` and `c_api` are the two callers of both.
+`platforms` holds all that differs between systems and CPUs, and `language` is what the rest is
+written in.
 
 Python's runtime ships as an object file for each platform, so that loading a model needs none of
 this. After a change here, run `python scripts/generate_runtime.py`. A C export generates its own.

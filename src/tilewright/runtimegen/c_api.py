@@ -7,8 +7,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import I64, U8, U32
 from tilewright.runtime.abi import ALIGNMENT, MAX_RANK, Status, Tensor
 from tilewright.runtime.native.records import LoadedModel
+from tilewright.runtime.native.streams import NativeStream
 from tilewright.runtime.threads import MAX_THREADS
-from tilewright.runtimegen import heap, libc, pool
+from tilewright.runtimegen import heap, libc, pool, stream
 from tilewright.runtimegen.context import Run
 from tilewright.runtimegen.language import (
     AtomicWord,
@@ -51,6 +52,8 @@ class Exported:
     checksum: tuple[int, int]
     """Of the weights: the sum of their 32-bit words, and the sum of its running values."""
     features: frozenset[str]
+    plan: bytes | None
+    """That of its streams, if it has state."""
 
 
 class Handle(LoadedModel):
@@ -60,12 +63,23 @@ class Handle(LoadedModel):
     )
 
 
+class OpenStream(ctypes.Structure):
+    """The header's, which its caller owns."""
+
+    _fields_ = (("handle", ctypes.POINTER(Handle)), ("state", NativeStream))
+
+
 def add_c_api(unit: Unit, prefix: str, model: Exported) -> None:
     create.export(unit, f"{prefix}_create", model=model)
     run.export(unit, f"{prefix}_run", model=model)
     free_outputs.export(unit, f"{prefix}_free_outputs", model=model)
     destroy.export(unit, f"{prefix}_destroy")
     error.export(unit, f"{prefix}_error")
+    if model.plan:
+        stream_open.export(unit, f"{prefix}_stream_open")
+        stream_run.export(unit, f"{prefix}_stream_run", model=model)
+        stream_length.export(unit, f"{prefix}_stream_length")
+        stream_reset.export(unit, f"{prefix}_stream_reset")
 
 
 @routine
@@ -106,11 +120,7 @@ def create(
 def run(
     b: Code, handle: Ref[Handle], inputs: Ref[Tensor], outputs: Ref[Tensor], *, model: Exported
 ) -> Int32:
-    _fail_if(b, b.is_null(outputs), Status.BAD_INPUT, _NULL_ARGUMENT)
-    status = check_and_run(b, handle, inputs, outputs, model=model)
-    with b.when(b.differ(status, Status.OK)):
-        _clear(b, outputs, model)
-    return status
+    return run_or_clear(b, handle, None, inputs, outputs, model=model)
 
 
 @routine
@@ -137,16 +147,76 @@ def error(b: Code) -> Pointer:
 
 
 @routine
+def stream_open(b: Code, opened: Ref[OpenStream], handle: Ref[Handle]) -> None:
+    libc.memset(b, opened, 0, ctypes.sizeof(OpenStream))
+    opened.handle = handle
+
+
+@routine
+def stream_run(
+    b: Code, opened: Ref[OpenStream], inputs: Ref[Tensor], outputs: Ref[Tensor], *, model: Exported
+) -> Int32:
+    _fail_if(b, b.is_null(opened), Status.BAD_INPUT, _NULL_ARGUMENT)
+    return run_or_clear(b, opened.handle, opened.state, inputs, outputs, model=model)
+
+
+@routine
+def stream_length(b: Code, opened: Ref[OpenStream]) -> Int:
+    return b.coerce(opened.state.length)
+
+
+@routine
+def stream_reset(b: Code, opened: Ref[OpenStream]) -> None:
+    stream.reset(b, opened.state)
+
+
+@routine
+def run_or_clear(
+    b: Code,
+    handle: Ref[Handle],
+    state: Ref[NativeStream],
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+    *,
+    model: Exported,
+) -> Int32:
+    """`state` is null for a run that is no stream's."""
+    _fail_if(b, b.is_null(outputs), Status.BAD_INPUT, _NULL_ARGUMENT)
+    status = check_and_run(b, handle, state, inputs, outputs, model=model)
+    with b.when(b.differ(status, Status.OK)):
+        _clear(b, outputs, model)
+    return status
+
+
+@routine
 def check_and_run(
-    b: Code, handle: Ref[Handle], inputs: Ref[Tensor], outputs: Ref[Tensor], *, model: Exported
+    b: Code,
+    handle: Ref[Handle],
+    state: Ref[NativeStream],
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+    *,
+    model: Exported,
 ) -> Int32:
     _fail_if(b, b.is_null(handle), Status.BAD_INPUT, _NULL_ARGUMENT)
-    with b.loop(0, model.input_count) as i:
+    count = b.constant(model.input_count)
+    if model.plan:
+        count = b.select(b.is_null(state), count, handle.plan.input_count)
+    with b.loop(0, count) as i:
         _fail_if(b, b.is_null(inputs), Status.BAD_INPUT, _NULL_ARGUMENT)
         problem = "input %1$ld has a negative size, or elements at null"
         _fail_if(b, ~is_sound(b, inputs[i]), Status.BAD_INPUT, problem, i)
     call = libc.zeroed_local(b, Run)
-    status = run_model(b, call, handle, inputs, outputs)
+
+    def plain() -> list[Value]:
+        return [run_model(b, call, handle, inputs, outputs)]
+
+    def streamed() -> list[Value]:
+        status = stream.step(b, call, handle, state, inputs, outputs)
+        stream.finish(b, state, handle.plan, b.convert(b.equal(status, Status.OK), I64))
+        return [status]
+
+    (status,) = b.branch(b.is_null(state), plain, streamed) if model.plan else plain()
     b.return_if(b.equal(status, Status.OK), status)
     _fail_if(b, b.equal(status, Status.OUT_OF_MEMORY), Status.OUT_OF_MEMORY, _NO_MEMORY)
     _fail_if(b, b.equal(status, Status.CANCELLED), Status.CANCELLED, "the run was stopped")
@@ -187,6 +257,7 @@ def new_handle(b: Code, weights: Pointer, threads: Int, *, model: Exported) -> R
     handle.entry, handle.weights = b.imported(model.entry), weights
     handle.input_count, handle.output_count = model.input_count, model.output_count
     handle.threads, handle.parallel_for = threads, pool.parallel_for
+    handle.plan = b.data(model.plan) if model.plan else None
     handle.heap = heap.open_heap(b)
     require(handle.heap)
     with b.when(b.differ(b.as_integer(weights) & (ALIGNMENT - 1), 0)):

@@ -11,6 +11,7 @@ T = TypeVar("T", bound=ctypes.Structure)
 calloc = CFunction("calloc", Pointer, Int, Int)
 free = CFunction("free", None, Pointer)
 memcpy = CFunction("memcpy", Pointer, Pointer, Pointer, Int)
+memmove = CFunction("memmove", Pointer, Pointer, Pointer, Int)
 memset = CFunction("memset", Pointer, Pointer, Int32, Int)
 snprintf = CFunction("snprintf", Int32, Pointer, Int, Pointer, ...)
 

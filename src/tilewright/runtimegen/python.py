@@ -10,7 +10,8 @@ import ctypes
 from tilewright.ir.dtypes import I64
 from tilewright.runtime.abi import MAX_RANK, Status, Tensor
 from tilewright.runtime.native.records import Binding, Controls, Functions
-from tilewright.runtimegen import heap, libc, pool
+from tilewright.runtime.native.streams import NativeStream
+from tilewright.runtimegen import heap, libc, pool, stream
 from tilewright.runtimegen.context import Run
 from tilewright.runtimegen.language import (
     CFunction,
@@ -82,6 +83,7 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.open_heap, functions.close_heap = heap.open_heap, heap.close_heap
     functions.parallel_for, functions.recording_for = pool.parallel_for, recording_for
     functions.forget_workers, functions.run = pool.forget_workers, run
+    stream.list_functions(functions.stream)
 
 
 @routine
@@ -92,15 +94,17 @@ def run(
     timeout: Int,
     signal_interval: Int,
     controls: Ref[Controls],
+    state: Ref[NativeStream],
 ) -> Pointer:
     """Runs a model on a list of contiguous, aligned arrays of the right dtypes.
 
     It is entered with the GIL, and releases it for the run. Times are in nanoseconds. Returns a
     tuple of arrays, or the list [status, check, message, detail, detail], or null with the
     exception that a signal handler or `should_stop` raised. `controls` may be null.
+    So is `state`, if the model has none. Otherwise the caller has yet to `finish` the call.
     """
-    inputs, outputs = (local(b, Tensor, n) for n in (binding.input_count, binding.output_count))
-    with b.loop(0, binding.input_count) as i:
+    inputs, outputs = (local(b, Tensor, n) for n in (binding.array_count, binding.output_count))
+    with b.loop(0, binding.array_count) as i:
         array = Ref(b, Array, b.offset(_list_item(b, arrays, i), binding.object_header))
         tensor = inputs[i]
         tensor.data, tensor.dtype, tensor.rank = array.data, binding.input_codes[i], array.rank
@@ -114,7 +118,12 @@ def run(
         call.flushes_subnormals = controls.flushes_subnormals
     _set_alarm(b, call, time)
     call.thread_state = _release_gil(b)
-    status = variable(b, run_model(b, call, binding, inputs, outputs))
+    (outcome,) = b.branch(
+        b.is_null(state),
+        lambda: [run_model(b, call, binding, inputs, outputs)],
+        lambda: [stream.step(b, call, binding, state, inputs, outputs)],
+    )
+    status = variable(b, outcome)
     _take_gil(b, call.thread_state)
 
     with b.when(b.equal(status.value, Status.OK)):
@@ -161,8 +170,8 @@ def should_stop(b: Code, call: Ref[Call]) -> Flag:
 @routine
 def wrap_outputs(b: Code, binding: Ref[Binding], tensors: Ref[Tensor]) -> Pointer:
     """A tuple of arrays that own the outputs. On failure, null, with every output recycled."""
-    results = variable(b, _new_tuple(b, binding.output_count))
-    with b.loop(0, binding.output_count) as i:
+    results = variable(b, _new_tuple(b, binding.result_count))
+    with b.loop(0, binding.result_count) as i:
         array = wrap_tensor(b, tensors[i], _tuple_item(b, binding.output_dtypes, i))
         with b.when(b.is_null(array) | b.is_null(results.value)):
             _drop(b, array)

@@ -26,6 +26,7 @@ from tilewright.runtime.arrays import Array, as_arrays, in_order
 from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable, TensorSpec
 from tilewright.runtime.files import Chunk, write_atomically
+from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.threads import thread_count
 from tilewright.runtimegen.machine import object_code
 from tilewright.shipping import interface
@@ -39,7 +40,8 @@ class EmulatedModel:
 
     def __init__(self, executable: Executable) -> None:
         executable.require_tensors("emulation")
-        self._inputs, self._outputs = executable.inputs, executable.outputs
+        plan = StreamPlan(executable)
+        self._inputs, self._outputs = plan.fed, plan.results
         self._folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self.program = _link(executable, self._folder)

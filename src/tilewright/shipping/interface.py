@@ -1,5 +1,6 @@
 """The C interface of a model: its header, its weights file, and the runtime behind the header."""
 
+import ctypes
 import json
 import re
 from collections.abc import Iterable
@@ -10,11 +11,11 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.runtime import abi, cpu
-from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable, TensorSpec
 from tilewright.runtime.files import Chunk
+from tilewright.runtime.native.streams import NativeStream
+from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.saved import WeightsArea
-from tilewright.runtime.state import CallSize, State
 from tilewright.runtimegen import c_runtime
 from tilewright.runtimegen.c_api import Exported
 
@@ -55,43 +56,17 @@ def header(executable: Executable, name: str) -> str:
         output_count=len(executable.outputs),
         dtypes=",\n".join(f"  TILEWRIGHT_{str(dtype).upper()} = {code}" for dtype, code in codes),
         max_rank=abi.MAX_RANK,
-        streams=_streams(executable, name) if executable.interface.state else "",
+        streams=_streams(StreamPlan(executable), name) if executable.interface.state else "",
     )
 
 
-def _streams(executable: Executable, name: str) -> str:
-    interface = executable.interface
-    inputs, outputs = (
-        {x.name: i for i, x in enumerate(side)} for side in (executable.inputs, executable.outputs)
-    )
-
-    def size(size: CallSize) -> str:
-        if isinstance(size, int):
-            return f"{{-1, 0, {size}}}"
-        name, axis, factor = size if len(size) == 3 else (*size, 1)
-        return f"{{{inputs[name]}, {axis}, {factor}}}"
-
-    def row(state: State) -> str:
-        dtype, room = executable.inputs[inputs[state.input]].dtype, state.room
-        fields = [inputs[state.input], outputs[room.length_output if room else state.output]]
-        fields += [code_of(dtype), dtype.itemsize, len(state.start)]
-        fields += [-1 if state.growing_axis is None else state.growing_axis]
-        fields += [inputs[room.length_input] if room else -1]
-        fields += [outputs[state.kept_if] if state.kept_if else -1]
-        added, start = size(room.added if room else 0), ", ".join(map(size, state.start or [0]))
-        return f"    {{{', '.join(map(str, fields))}, {added}, {{{start}}}}},"
-
-    states = [part for state in interface.state for part in state.parts]
-    own = [port.spec for port in interface.callers_inputs]
+def _streams(plan: StreamPlan, name: str) -> str:
     return Template(read_part("stream.h")).substitute(
         name=name,
-        inputs=_listing(own),
-        input_count=len(own),
-        output_count=len(interface.callers_outputs),
-        state_count=len(states),
-        max_rank=abi.MAX_RANK,
-        places=", ".join(map(str, [*(inputs[spec.name] for spec in own), -1])),
-        states="\n".join(map(row, states)),
+        inputs=_listing(plan.fed),
+        input_count=len(plan.fed),
+        output_count=len(plan.results),
+        private_words=ctypes.sizeof(NativeStream) // 8,
     )
 
 
@@ -139,5 +114,6 @@ def runtime_source(executable: Executable, name: str, entry: str) -> str:
         weights_bytes=sum(map(len, weights_file(executable))),
         checksum=checksum(executable),
         features=executable.features,
+        plan=StreamPlan(executable).data if executable.interface.state else None,
     )
     return c_runtime(*platform_of(executable), name, model)

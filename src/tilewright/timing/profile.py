@@ -46,8 +46,9 @@ def typical_run(
 def costs(compiled: Compiled, feed: Mapping[str, Array]) -> list[tuple[int, int]]:
     """The operations and bytes of each launch, at the sizes of `feed`."""
     sizes = Interpreter()
-    for name, declared in compiled.program.inputs.items():
-        sizes.bind(declared, feed[name])
+    sizes.bindings |= dict.fromkeys(compiled.program.lengths.values(), 0)
+    for name, array in feed.items():
+        sizes.bind(compiled.program.inputs[name], array)
 
     def known(size: Size) -> int:
         value = substitute(size, sizes.bindings)

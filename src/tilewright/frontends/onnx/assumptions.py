@@ -87,14 +87,16 @@ class Assumptions:
         """Axes that any variant keeps apart stay apart, so that few variants serve all calls."""
         if self._strict:
             return [axes]
-        roles = self._roles(symbol, axes)
+        roles, sizes = self._roles(symbol, axes), [self.call and self.call.size(x) for x in axes]
+        # A stream's call does not show its state, which goes with the first namesake that it does.
+        first = next((size for size in sizes if size is not None), None)
         groups: defaultdict[object, list[Axis]] = defaultdict(list)
-        for axis in axes:
+        for axis, size in zip(axes, sizes, strict=True):
             before = (
                 next((x for x in guards if isinstance(x, Equal) and axis in x.axes), axis)
                 for guards, _ in self._failures
             )
-            groups[roles[axis], self.call and self.call.size(axis), *before].append(axis)
+            groups[roles[axis], first if size is None else size, *before].append(axis)
         return list(groups.values())
 
     def _roles(self, symbol: Symbol, axes: list[Axis]) -> dict[Axis, Hashable]:

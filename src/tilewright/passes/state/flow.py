@@ -1,7 +1,6 @@
 """A program's values as one list, through its branches and loops, and what each is made from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
@@ -10,10 +9,11 @@ from tilewright.ir import ops
 from tilewright.ir.graph import Check, Graph, Node
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import is_static
+from tilewright.records import record
 from tilewright.runtime.edges import PLAIN
 
 
-@dataclass(frozen=True)
+@record
 class Pair:
     input: str
     output: str

@@ -7,7 +7,7 @@ With `precision`, a cache that only products read is held in f16. Each row has a
 scale, so that it keeps the range of f32.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import TypeVar
@@ -17,7 +17,7 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder, run_time_symbol
 from tilewright.ir.caches import ROW_AXIS, WriteRows
 from tilewright.ir.composites import Attention
-from tilewright.ir.dtypes import F16, F32, I32, U8
+from tilewright.ir.dtypes import F16, F32, I32, I64
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, TensorType
@@ -25,6 +25,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.sizes import Size, Symbol
 from tilewright.passes.state.flow import Flow, Pair
 from tilewright.passes.state.sizes import FirstSizes
+from tilewright.records import record
 from tilewright.runtime.state import EXPONENT_BITS, HEADROOM, LEAST_MAGNITUDE, Room, State
 
 SHORTEST_SCALED_ROW = 16
@@ -32,12 +33,20 @@ SHORTEST_SCALED_ROW = 16
 T = TypeVar("T")
 
 
+@record
+class Lengths:
+    """Those of the caches that share a room."""
+
+    items: Size
+    before: Symbol
+    after: Size
+
+
 class Growth:
     def __init__(self, program: Program, flow: Flow, sizes: FirstSizes, precision: int) -> None:
         self._program, self._flow, self._sizes, self._precision = program, flow, sizes, precision
         self._graph = program.graph
-        self._rooms: dict[Size, tuple[Size, Room]] = {}
-        """For each length of a past: that of the present, and their room."""
+        self._rooms: dict[Hashable, tuple[Room, Lengths]] = {}
         self.inputs: dict[str, TensorType] = {}
         """Those that are new, or have a new type."""
 
@@ -51,9 +60,10 @@ class Growth:
             if state.room:
                 self._grow(pair, state, graph.outputs[place])
         outputs = dict(zip([*program.output_names, *further], graph.outputs, strict=True))
-        for before, (after, room) in self._rooms.items():
-            self._input(room.length_input, TensorType(U8, (before, 0)))
-            outputs[room.length_output] = b.full([after, 0], 0, U8)
+        for room, lengths in self._rooms.values():
+            self._input(room.length_input, TensorType(I64, (lengths.items,)))
+            program.lengths = program.lengths | {room.length_input: lengths.before}
+            outputs[room.length_output] = b.full([lengths.items], lengths.after, I64)
         for _, state in paired:
             if state.room:
                 del outputs[state.output]
@@ -72,10 +82,12 @@ class Growth:
         added = self._sizes.in_call(present.operands[1].shape[axis])
         if added is None or self._graph.outputs.count(present) > 1:
             return state
-        own = Room(f"length of {state.input}", f"length of {state.output}", added)
-        after, room = self._rooms.setdefault(past.shape[axis], (present.shape[axis], own))
-        if (after, room.added) != (present.shape[axis], added):
-            return state
+        items = 1 if state.batch_axis is None else past.shape[state.batch_axis]
+        before, after = past.shape[axis], present.shape[axis]
+        assert isinstance(before, Symbol)
+        own = Room(f"lengths of {state.input}", f"lengths of {state.output}", added)
+        alike = before, after, added, self._sizes.first(items)
+        room, _ = self._rooms.setdefault(alike, (own, Lengths(items, before, after)))
         state = replace(state, room=room)
         if not self._may_narrow(pair, state):
             return state
@@ -87,7 +99,7 @@ class Growth:
         past, axis = pair.past, state.row_axis
         if self._precision > 16 or past.dtype != F32 or axis < 0 or axis == state.batch_axis:
             return False
-        row, present = past.shape[axis], pair.present
+        row, present = self._sizes.first(past.shape[axis]), pair.present
         is_long = isinstance(row, int) and row >= SHORTEST_SCALED_ROW
         uses = [(x, user) for x in (past, present) for user in x.users if user is not present]
         return is_long and bool(uses) and all(self._is_multiplied(*use) for use in uses)
@@ -106,8 +118,8 @@ class Growth:
 
     def _grow(self, pair: Pair, state: State, present: Node) -> None:
         past, axis, b = pair.past, state.growing_axis, Builder(self._graph, present.sources)
-        assert axis is not None
-        shape = _with(past.shape, axis, Symbol(f"room for {past.shape[axis]}"))
+        assert axis is not None and state.room
+        shape = _with(past.shape, axis, Symbol(f"room for the {state.room.length_input}"))
         buffers = [self._input(state.input, TensorType(F16 if state.scales else past.dtype, shape))]
         if state.scales:
             type = TensorType(F32, _with(shape, state.row_axis, 1))

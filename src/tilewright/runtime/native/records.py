@@ -4,6 +4,7 @@ import ctypes
 from typing import ClassVar
 
 from tilewright.runtime.abi import Fields
+from tilewright.runtime.native.streams import Plan, StreamFunctions
 
 
 class LoadedModel(ctypes.Structure):
@@ -18,13 +19,16 @@ class LoadedModel(ctypes.Structure):
         ("output_count", ctypes.c_int64),
         ("parallel_for", ctypes.c_void_p),  # The pool's, or one that wraps it.
         ("wrapper_state", ctypes.c_void_p),
+        ("plan", ctypes.POINTER(Plan)),
     )
 
 
 class Binding(LoadedModel):
-    """A model that takes and gives NumPy arrays."""
+    """A model that takes and gives NumPy arrays. With state, those are only the caller's."""
 
     _fields_ = (
+        ("array_count", ctypes.c_int64),
+        ("result_count", ctypes.c_int64),
         ("input_codes", ctypes.POINTER(ctypes.c_int32)),
         ("output_dtypes", ctypes.py_object),  # A tuple.
         ("object_header", ctypes.c_int64),  # Its size, in any Python object.
@@ -56,8 +60,10 @@ class Functions(ctypes.Structure):
                 ctypes.c_int64,
                 ctypes.c_int64,
                 ctypes.c_void_p,
+                ctypes.c_void_p,
             ),
         ),
+        ("stream", StreamFunctions),
     )
 
 

@@ -14,6 +14,21 @@
 
 enum { FAILED = 64 };
 
+#ifdef model_STREAM_INPUT_COUNT
+enum { INPUTS = model_STREAM_INPUT_COUNT, OUTPUTS = model_STREAM_OUTPUT_COUNT };
+
+static int32_t run(model_model *model, tilewright_tensor *inputs, tilewright_tensor *outputs) {
+  model_stream stream;
+  model_stream_open(&stream, model);
+  int32_t status = model_stream_run(&stream, inputs, outputs);
+  model_stream_reset(&stream);
+  return status;
+}
+#else
+enum { INPUTS = model_INPUT_COUNT, OUTPUTS = model_OUTPUT_COUNT };
+#define run model_run
+#endif
+
 static void require(int condition, const char *step) {
   if (!condition) {
     perror(step);
@@ -48,7 +63,7 @@ int main(int argc, char **argv) {
   require(weights != MAP_FAILED, argv[1]);
 
   static tilewright_tensor inputs[model_INPUT_COUNT + 1], outputs[model_OUTPUT_COUNT + 1];
-  for (int i = 0; i < model_INPUT_COUNT; i++) {
+  for (int i = 0; i < INPUTS; i++) {
     int64_t bytes;
     receive(&inputs[i], sizeof inputs[i]);
     receive(&bytes, sizeof bytes);
@@ -58,9 +73,9 @@ int main(int argc, char **argv) {
 
   model_model *model;
   check(model_create(weights, size, atoi(argv[2]), &model));
-  check(model_run(model, inputs, outputs));
+  check(run(model, inputs, outputs));
 
-  for (int i = 0; i < model_OUTPUT_COUNT; i++) {
+  for (int i = 0; i < OUTPUTS; i++) {
     int64_t bytes;
     receive(&bytes, sizeof bytes);
     for (int axis = 0; axis < outputs[i].rank; axis++) bytes *= outputs[i].sizes[axis];
