@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
+from tilewright.bufferize.draining import Drain
 from tilewright.ir import ops
+from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import ints
 from tilewright.runtime.memory import Bytes, weights_buffers
+
+LARGE_MATRIX = 32 << 20
+"""In bytes. Such a one is packed in parts."""
+_PARTS = 8
 
 
 class Weights:
@@ -38,15 +46,27 @@ class Weights:
             source.release()
         rooms = weights_buffers(list(map(_nbytes, self._nodes)))
 
-        def pack(number: int) -> None:
-            node, value = self._nodes[number], pending.pop(number)
-            destination = rooms[number].view(node.dtype).reshape(ints(node.shape))
-            if isinstance(node.op, Pack):
-                node.op.fill(destination, value)
-            else:
-                destination[...] = value
+        return rooms, [
+            partial(_pack, node, room, partial(pending.pop, number))
+            for number, (node, room) in enumerate(zip(self._nodes, rooms, strict=True))
+        ]
 
-        return rooms, [partial(pack, number) for number in pending]
+
+def _pack(node: Node, room: Bytes, take: Callable[[], Array]) -> None:
+    destination = room.view(node.dtype).reshape(ints(node.shape))
+    fill = node.op.fill if isinstance(node.op, Pack) else np.copyto
+    (source,) = node.operands or [node]
+    if source.rank != 2 or node.rank > 3 or _nbytes(source) < LARGE_MATRIX:
+        fill(destination, take())
+        return
+    drain, step = Drain(take), -(-len(destination) // _PARTS)
+    # A part is some panels, which hold columns, or else some rows.
+    axis, width = (1, node.op.width) if isinstance(node.op, Pack) else (0, 1)
+    for start in range(0, len(destination), step):
+        done, end = start * width, (start + step) * width
+        _, part, _ = np.split(drain.array, [done, end], axis)
+        fill(destination[start : start + step], part)
+        drain.free(np.split(drain.array, [end], axis)[0])
 
 
 def _nbytes(node: Node) -> int:
