@@ -90,3 +90,15 @@ def test_a_matrix_that_is_packed_in_parts_loses_nothing_to_any_reader(
     ids, x = np.arange(WIDTH), np.eye(WIDTH, dtype=np.float32)
     y = tw.compile(tmp_path / "m.onnx", cache=False)(ids, x)
     np.testing.assert_array_equal(y, expected(w, ids, x))
+
+
+def test_weights_within_branches_are_given_up_too():
+    inner = """t () => (z) { z = If(c) <then_branch = u () => (a) { a = MatMul(x, w) },
+                                       else_branch = v () => (b) { b = Gather(w, ids) }> }"""
+    source = parse(f"""(bool c, int64[n] ids, float[n, 32] x) => (y) {{
+        y = If(c) <then_branch = {inner}, else_branch = e () => (f) {{ f = Gather(w, ids) }}> }}""")
+    w = np.arange(32 * 32, dtype=np.float32).reshape(32, 32)
+    source.graph.initializer.append(numpy_helper.from_array(w, "w"))
+    model = tw.compile(source, cache=False)
+    for condition, row in (True, 0), (False, 5):
+        np.testing.assert_array_equal(model(condition, [5], np.eye(1, 32)), w[[row]])

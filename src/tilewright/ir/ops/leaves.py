@@ -52,9 +52,9 @@ class Constant(Op):
         return self.value
 
     def release(self) -> None:
-        """Gives up a weight's data, which it is then an error to ask for. A small one keeps it."""
+        """Gives up a weight's data, which leaves None in its place. A small one keeps it."""
         if isinstance(self._key, int) and self.scalar is None:  # Both are known from now on.
-            vars(self).pop("value", None)
+            vars(self)["value"] = None
 
 
 @record
