@@ -211,6 +211,26 @@ def test_a_cache_with_a_sliding_window(capacity):
         assert_close(stream.run({"x": x[:, 7:8], "total": [8]})["y"], expected[:, 7:8])
 
 
+def test_a_mask_may_be_padded_far_beyond_the_tokens():
+    x = X[:1, :4]
+    expected, _, _ = whole("grouped", x)
+    source = parse("""(float[n, s, 32] x, int32[n, t] mask, float[n, 1, p, 16] keys,
+        float[n, 1, p, 16] values) => (y, all_keys, all_values) <int32 one = {1}> {
+        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        count = ReduceSum<keepdims = 0>(mask)  last = Sub(count, one)
+        items = Shape<end = 1>(x)  lasts = Expand(last, items)
+        width = Shape<start = 1>(mask)  total = Cast<to = 6>(width)
+        y, all_keys, all_values = com.microsoft.GroupQueryAttention<
+            num_heads = 2, kv_num_heads = 1>(q, k, v, keys, values, lasts, total)
+    }""")
+    source.opset_import.add(domain="com.microsoft", version=1)
+    source.graph.initializer.extend(decoder("grouped").graph.initializer)
+    stream = tw.compile(source, state=STATE).stream()
+    for start, end in pairwise([0, 3, 4]):
+        y = stream.run({"x": x[:, start:end], "mask": np.int32([np.arange(1000) < end])})["y"]
+        assert_close(y, expected[:, start:end])
+
+
 def test_items_with_lengths_of_their_own_in_a_cache_that_is_preallocated():
     source = parse("""(float[n, s, 32] q, float[n, s, 16] k, float[n, 1, p, 16] keys,
         float[n, 1, p, 16] values, int32[n] lasts, int32 total) => (y, all_keys, all_values) {

@@ -55,7 +55,7 @@ class StreamPlan:
         is_version_2 = len(self._specs[room.length_input].shape) == 2
         slot = self._plain(room.length_input, (0, 0) if is_version_2 else (items,))
         slot.output, slot.added = self._outputs[room.length_output], self._rule(room.added)
-        slot.is_lengths = True
+        slot.least, slot.is_lengths = self._rule(room.least), True
         return slot
 
     def _plain(self, name: str, start: tuple[CallSize, ...]) -> Slot:

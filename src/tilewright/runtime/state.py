@@ -32,6 +32,8 @@ class Room:
     length_output: str
     added: CallSize
     """The most that a call adds."""
+    least: CallSize = 0
+    """A length that a call reaches whatever it adds, as when its mask is padded."""
 
 
 @record

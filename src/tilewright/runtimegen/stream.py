@@ -4,7 +4,7 @@ A call has two halves. `step` feeds the state to the code, and sets aside what t
 `finish` then makes that the state, or drops it. So a call can still fail after its run, as by an
 interrupt, and leave the stream as it was.
 
-A buffer is zeros beyond its length, since a masked key still meets its weight of 0. The system
+A buffer's spare room starts as zeros, since a masked key still meets its weight of 0. The system
 gives those zeros no memory until they are written.
 """
 
@@ -175,6 +175,7 @@ def prepare(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], inputs: Ref[Ten
             held.is_new = 1
         with b.when(b.differ(slot.is_lengths, 0)):
             needed = longest(b, held.tensor) + size_in_call(b, slot.added, inputs)
+            needed = b.max(needed, size_in_call(b, slot.least, inputs))
             held.room = b.select(needed > held.room, _room_for(needed * 2), held.room)
         with b.when(b.differ(slot.lengths, NONE)):
             lengths = stream.held[slot.lengths]

@@ -85,7 +85,8 @@ class Growth:
         items = 1 if state.batch_axis is None else past.shape[state.batch_axis]
         before, after = past.shape[axis], present.shape[axis]
         assert isinstance(before, Symbol)
-        own = Room(f"lengths of {state.input}", f"lengths of {state.output}", added)
+        least = self._sizes.in_call(self._sizes.first(after)) or 0
+        own = Room(f"lengths of {state.input}", f"lengths of {state.output}", added, least)
         alike = before, after, added, self._sizes.first(items)
         room, _ = self._rooms.setdefault(alike, (own, Lengths(items, before, after)))
         state = replace(state, room=room)

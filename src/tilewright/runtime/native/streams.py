@@ -34,6 +34,7 @@ class Slot(ctypes.Structure):
         ("lengths", ctypes.c_int64),  # The slot of a buffer's, which comes before it.
         ("is_lengths", ctypes.c_int64),
         ("added", SizeRule),  # For lengths: the most that a call adds.
+        ("least", SizeRule),  # For lengths: what a call reaches whatever it adds.
         ("kept_if", ctypes.c_int64),  # The output that says whether an empty one is a placeholder.
         ("is_steady", ctypes.c_int64),
     )
