@@ -193,6 +193,22 @@ def test_a_session_is_ready_for_its_ordinary_calls(name, compiles):
     assert [x.shape for x in session.get_inputs()] == declared
 
 
+def test_a_branch_is_compiled_as_if_its_namesakes_were_equal():
+    source = parse("""(float[b, 1, 8] q, float[b, n, 8] states, float[b, n, 8] cache,
+                       float[b, 1, n] mask, bool later) => (y) {
+        y = If(later) <then_branch = t () => (p) {
+            k = Transpose<perm = [0, 2, 1]>(cache)  s = MatMul(q, k)  m = Add(s, mask)
+            w = Softmax(m)  p = MatMul(w, cache)
+        }, else_branch = e () => (p) { p = MatMul(mask, states) }>
+    }""")
+    assert tw.explain(source, strict=False).raised == {"attention": 1}
+    model = tw.compile(source, strict=False)
+    for later, cached, masked in (False, 0, 5), (True, 5, 5), (True, 5, 1), (False, 0, 5):
+        feed = {"q": weights(2, 1, 8), "states": weights(2, 5, 8), "later": np.array(later)}
+        feed |= {"cache": weights(2, cached, 8), "mask": weights(2, 1, masked)}
+        assert_close(model.run(feed)["y"], *run_peer(source, feed))
+
+
 def test_compile_is_strict_by_default_and_never_lists_an_initialiser():
     with pytest.raises(tw.InputError, match="strict=False"):
         tw.compile(parse(APART.format("n")))(weights(5, 7))

@@ -48,6 +48,8 @@ class Assumptions:
         self.guesses: dict[str, bool] = {}
         """The conditions that neither the call nor a verdict has decided."""
         self._sizes: dict[Symbol, int] = {}
+        self._namesakes: dict[Size, Symbol] = {}
+        """For each size that only a branch reads, the one of its name that every call does."""
         self._decided: dict[Size, Condition] = {}
 
     def rank_of(self, name: str) -> int:
@@ -81,6 +83,10 @@ class Assumptions:
                     self.guards[Equal(symbol.name, tuple(group), strict=self._strict)] = None
                 if self.call and (value := self.call.size(group[0])) is not None:
                     self._sizes[own] = value
+            sometimes = self._occasions or {}
+            usual = [shapes[name][axis] for name, axis in axes if name not in sometimes]
+            if len({*usual}) == 1 and isinstance(usual[0], Symbol):
+                self._namesakes |= {shapes[name][axis]: usual[0] for name, axis in axes}
         return {name: replace(type, shape=tuple(shapes[name])) for name, type in types.items()}
 
     def _groups(self, symbol: Symbol, axes: list[Axis]) -> list[list[Axis]]:
@@ -114,6 +120,17 @@ class Assumptions:
             for name, n in axes
         }
 
+    def in_branch(self, b: Builder, x: Node) -> Node:
+        """An input within a branch that reads it. There it is no stand-in, so namesakes agree."""
+        shape = list(x.shape)
+        for axis, size in enumerate(x.shape):
+            if (usual := self._namesakes.get(size, size)) != size:
+                guard = Condition(f"a branch reads only equal sizes named '{usual}'", True)
+                if all(guard != failed for _, failed in self._failures):
+                    self._require(b, size, usual, guard)
+                    shape[axis] = usual
+        return b.conform(x, shape)
+
     def is_zero(self, b: Builder, size: Size, claim: str) -> bool:
         return self._decide(b, _is_zero(size), claim)
 
@@ -137,10 +154,12 @@ class Assumptions:
                 truth = self.guesses[claim] = not stage(indicator) and bool(estimate(indicator))
             self._decided[indicator] = Condition(claim, truth)
         guard = self._decided[indicator]
-        self.guards[guard] = None
-        check = Check(indicator, int(guard.truth), True, guard.refusal, (0, 0), guard)
-        b.graph.checks.setdefault(check)
+        self._require(b, indicator, int(guard.truth), guard)
         return guard.truth
+
+    def _require(self, b: Builder, left: Size, right: Size, guard: Condition) -> None:
+        self.guards[guard] = None
+        b.graph.checks.setdefault(Check(left, right, True, guard.refusal, (0, 0), guard))
 
 
 def next_verdicts(failures: Sequence[Failure]) -> dict[str, bool]:

@@ -100,7 +100,9 @@ class GraphScope:
             raise Error(f"'{name}' is used, but nothing before defines it")
         else:
             found = self.outer.value(name)
-            if self.region:
+            if self.region and isinstance(found, Node) and found in self.model.input_names:
+                found = self.model.assumed.in_branch(self.region, self.region.capture(found))
+            elif self.region:
                 found = mapped(found, self.region.capture)
         self._values[name] = found
         return found
