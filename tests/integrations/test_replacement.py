@@ -62,7 +62,9 @@ def main(folder):
 
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-    assert InferenceSession(MODEL, options).run(None, {"x": X})[0].tolist() == [2, 4]
+    session = InferenceSession(MODEL, options)
+    with mock.patch("tilewright.compiler.compile_source", None):
+        assert session.run(None, {"x": X})[0].tolist() == [2, 4]
     assert onnx.load(options.optimized_model_filepath).graph.output[0].name == "y"
 
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.NoSuchFile):

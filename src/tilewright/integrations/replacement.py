@@ -1,6 +1,7 @@
 """`tilewright.replace_onnxruntime`, for libraries that make their own sessions."""
 
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -20,12 +21,14 @@ class ReplacedSession(InferenceSession):
     def _load_model(self) -> None:
         if not self._sess_options.optimized_model_filepath:
             return super()._load_model()
-        # Optimisers make a session only for the file that ONNX Runtime then writes, so it still
-        # does that, and the model is compiled if it turns out to be used.
+        # Optimisers make a session only for the file that ONNX Runtime then writes. So it still
+        # does that, and a model that cannot be compiled is refused only if it is used.
+        source = self._model_path or self._model_bytes
         with as_ours("optimized_model_filepath"):
-            self._original(
-                self._model_path or self._model_bytes, self._sess_options, self._providers
-            )
+            self._original(source, self._sess_options, self._providers)
+        with suppress(Error):
+            super()._load_model()
+        return None
 
 
 def replace_onnxruntime(
