@@ -15,24 +15,21 @@ from tilewright.records import record
 MOST_LISTED = 4
 
 
-class _NameInModule(str):
-    """Passes hand a node's sources on as they are, so each name brings its module along."""
+class SourceName(str):
+    """The name of a model's node. Passes hand it on as it is, so it brings these facts along."""
 
-    module: str
-
-
-def in_module(name: str, module: str) -> str:
-    """A source node's name, which knows the path of its module, such as `layers.0.mlp`."""
-    if not module:
-        return name
-    source = _NameInModule(name)
-    source.module = module
-    return source
+    module = ""
+    """The path of the module that held the node, such as `layers.0.mlp`, if the model says."""
+    is_half = False
+    """Whether the model has it compute in f16, though the graph may do so in f32."""
 
 
 def module_of(source: str) -> str:
-    """Empty if the model does not say."""
-    return source.module if isinstance(source, _NameInModule) else ""
+    return source.module if isinstance(source, SourceName) else ""
+
+
+def is_from_halves(node: Node) -> bool:
+    return any(isinstance(x, SourceName) and x.is_half for x in node.sources)
 
 
 def labels_of(sources: Iterable[str]) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tilewright as tw
 from tests.frontends.onnx.compiled import lowered, run_compiled
 from tests.frontends.onnx.support import parse, run, run_peer, weights
 from tests.support import assert_close
@@ -17,6 +18,8 @@ CONSTANTS = {
     "filters": np.float16(abs(weights(16, 16, 3, 3)) * 10 + 10),
     "small": np.float16(abs(weights(16, 16, 1, 1)) / 4000),
     "ones": np.ones(16, np.float16),
+    "root": np.array(2**0.5, np.float16),
+    "half": np.array(0.5, np.float16),
     "rows": np.int64([-1, 16]),
     "two": np.int64([2, 0]),
     "pads": np.int64([0, 0, 1, 0, 0, 0, 1, 0]),
@@ -59,6 +62,12 @@ def test_what_f16_cannot_hold_passes_between_nodes(name):
 def test_a_cast_rounds():
     body = f"{UP}  w = Cast<to = 1>(h)  m = Cast<to = 10>(w)  {DOWN}"
     assert np.isinf(run_compiled(half_model(body), {"x": X})[0]).all()
+
+
+@pytest.mark.parametrize(("element", "raised"), [("float16", {"gelu": 1}), ("float", {})])
+def test_constants_match_within_the_rounding_of_the_models_own_type(element, raised):
+    body = "d = Div(x, root)  e = Erf(d)  g = Add(e, ones)  p = Mul(x, g)  y = Mul(p, half)"
+    assert tw.explain(half_model(body, element)).raised == raised
 
 
 def test_weights_stay_narrow():

@@ -24,9 +24,9 @@ from tilewright.frontends.onnx.strings import run_on_strings
 from tilewright.frontends.onnx.values import Compound, Value, mapped
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import Array
+from tilewright.ir.dtypes import F16, Array
 from tilewright.ir.graph import Graph, Node, expect
-from tilewright.ir.origins import in_module, module_of
+from tilewright.ir.origins import SourceName, module_of
 from tilewright.ir.regions import Region
 
 MAX_CALL_DEPTH = 32
@@ -129,11 +129,13 @@ class GraphScope:
         for output in proto.output:
             self._producers.pop(output, None)
         prefix = f"{self.callers[-1].name}/" if self.callers else ""
-        name = self.credited or in_module(prefix + name_of(proto), self._module_of(proto))
+        name = SourceName(self.credited or prefix + name_of(proto))
+        name.module = self._module_of(proto)
         place = proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"
         with located(place, InferenceError):
             values = [self.value(x) if x else None for x in proto.input]
             inputs = [x if isinstance(x, Node) else None for x in values]
+            name.is_half = any(x and x.dtype == F16 for x in inputs)
             compounds = {i: x for i, x in enumerate(values) if isinstance(x, Compound)}
             opset = self.opsets.get(domain_of(proto), 1)
             attributes = dict(self._resolved(proto.attribute))

@@ -16,9 +16,10 @@ from typing import TypeAlias
 from tilewright.ir import functions as fn
 from tilewright.ir import ops, sizes
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import DType, limits
+from tilewright.ir.dtypes import F16, DType, limits
 from tilewright.ir.folding import scalar_of, sizes_of
 from tilewright.ir.graph import Node
+from tilewright.ir.origins import is_from_halves
 from tilewright.ir.sizes import Expr, Size
 from tilewright.passes.raising.frames import CoordinateFrame, Element
 from tilewright.records import record
@@ -115,7 +116,7 @@ class Algebra:
 
     def __init__(self, frame: CoordinateFrame, *held: Element) -> None:
         self.frame = frame
-        self.tolerance = rounding(frame.root.dtype)
+        self.tolerance = rounding(F16 if is_from_halves(frame.root) else frame.root.dtype)
         self._monomials = {element: Monomial.of(element) for element in held}
         self._sums: dict[Element, Sum] = {element: (Monomial.of(element),) for element in held}
 
