@@ -47,6 +47,14 @@ def test_it_agrees_with_a_frozen_dataclass():
     assert behaviour(record) == behaviour(dataclass(frozen=True))
 
 
+def test_it_takes_the_options_of_one():
+    assert behaviour(record(eq=False)) == behaviour(dataclass(frozen=True, eq=False))
+    base, _, _ = family(record(kw_only=True))
+    assert base(size=1).size == 1
+    with pytest.raises(TypeError):
+        base(1)
+
+
 def test_misuse_is_refused():
     base, derived, _ = family(record)
     for wrong in (base, lambda: base(1, "a", True), lambda: base(1, other=2)):

@@ -3,11 +3,12 @@
 import hashlib
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
 from tilewright.errors import Error
+from tilewright.records import record
 
 PRECISIONS = (32, 16, 8, 4)
 FULL_PRECISION = 32
@@ -20,7 +21,7 @@ StatePairs: TypeAlias = Mapping[str, str] | Literal["auto"]
 """For each output, the input that it feeds on the next call."""
 
 
-@dataclass(frozen=True)
+@record
 class Weight:
     """A tensor as ONNX stores it."""
 
@@ -33,7 +34,7 @@ class Weight:
         return f"Weight({self.element_type}, {self.shape}, {hashlib.sha256(self.data).hexdigest()})"
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     """All that decides a model's code, beside its source and the machine."""
 

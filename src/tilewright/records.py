@@ -7,17 +7,26 @@ when that is first called.
 
 from collections.abc import Callable
 from dataclasses import MISSING, FrozenInstanceError, dataclass, field, fields
+from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform, overload
 
 T = TypeVar("T")
 
 
+@overload
+def record(cls: type[T], /) -> type[T]: ...
+@overload
+def record(*, eq: bool = ..., kw_only: bool = ...) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def record(cls: type[T]) -> type[T]:
+def record(cls: type | None = None, /, *, eq: bool = True, kw_only: bool = False) -> Any:
     """As `@dataclass(frozen=True)`, with `fields`, `replace` and `match`."""
+    return _define(cls, eq, kw_only) if cls else partial(_define, eq=eq, kw_only=kw_only)
+
+
+def _define(cls: type[T], eq: bool, kw_only: bool) -> type[T]:
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` works one out, slowly.
-    kind: Any = dataclass(init=False, repr=False, eq=False, frozen=True)(cls)
+    kind: Any = dataclass(init=False, repr=False, eq=False, kw_only=kw_only, frozen=True)(cls)
     key = attrgetter("__class__", *[x.name for x in fields(kind) if x.compare])
 
     def construct_first(self: T, /, *values: Any, **named: Any) -> None:
@@ -27,14 +36,10 @@ def record(cls: type[T]) -> type[T]:
     def equals(self: T, other: object) -> Any:
         return key(self) == key(other) if other.__class__ is self.__class__ else NotImplemented
 
-    methods = {
-        "__init__": construct_first,
-        "__eq__": equals,
-        "__hash__": lambda self: hash(key(self)),
-        "__repr__": _text,
-        "__setattr__": _refuse,
-        "__delattr__": _refuse,
-    }
+    methods: dict[str, Callable[..., Any]] = {"__init__": construct_first, "__repr__": _text}
+    methods |= {"__setattr__": _refuse, "__delattr__": _refuse}
+    if eq:
+        methods |= {"__eq__": equals, "__hash__": lambda self: hash(key(self))}
     for name, method in methods.items():
         if vars(cls).get(name) is None:
             setattr(cls, name, method)

@@ -9,11 +9,12 @@ from tests.support import program_of
 from tilewright.ir import composites, ops
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import BOOL, F32, I8, I64
+from tilewright.ir.dtypes import BOOL, F32, I8, I64, U8
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import TensorType
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.quantization import Dequantize, Quantize
+from tilewright.ir.scaled import BlockMatMul
 from tilewright.passes.transposes.carry import RESULT, carry
 
 
@@ -48,6 +49,7 @@ CASES = {  # The op, its operands, and the axes of the result whose positions ar
         [(2, 3, 4, 5), (2, 3, 6, 5), (2, 3, 6, 7), ((2, 3, 4, 6), BOOL)],
         [0, 1, 2, 3],
     ),
+    "blocks": (BlockMatMul(4), [X, ((5, 2, 1), U8), (5, 2), ((5, 2), U8)], [0, 1, 2]),
     "convolution": (convolution(1), [(2, 5, 4), (3, 4, 6)], [0, 2]),
     "grouped convolution": (convolution(2), [(2, 5, 4), (3, 2, 6)], [0]),
     "quantize": (Quantize(), [X, (1, 3, 1), ((1, 1, 1), I8)], [0, 1, 2]),
@@ -92,7 +94,7 @@ def test_every_order_that_an_op_carries_gives_the_same_result(name):
     node, whole = applied(op, operands)
     ranks = {RESULT: whole.ndim} | {i: x.ndim for i, x in enumerate(operands) if x.ndim}
     forms = {carry(node, i, x) for i, rank in ranks.items() for x in permutations(range(rank))}
-    is_fixed = name.endswith(("convolution", "quantize")) or name in ("transpose", "broadcast")
+    is_fixed = name.endswith(("convolution", "quantize", "transpose", "broadcast", "blocks"))
     assert (len(forms - {None}) <= 1) == is_fixed
     for form in forms - {None}:
         _, result = applied(form.op, [operands[i].transpose(x) for i, x in form.operands])

@@ -108,7 +108,7 @@ class Release:
     buffer: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Work:
     """A step that does what a node of the graph says. Its operands are dense."""
 
@@ -140,7 +140,7 @@ class Copy(Work):
     """For an output that is already something else, or a part that could not be made in place."""
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Control(Work):
     """Its results are blocks that the regions have allocated."""
 
@@ -158,7 +158,7 @@ class Loop(Control):
 Step: TypeAlias = Require | Reserve | Allocate | Release | Work
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Schedule:
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]

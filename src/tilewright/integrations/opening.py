@@ -19,6 +19,7 @@ from tilewright.integrations.ort_options import (
     is_native,
 )
 from tilewright.options import Options, Weight
+from tilewright.records import record
 from tilewright.runtime import cpu, loader
 from tilewright.runtime.edges import Absent
 from tilewright.runtime.executable import Port
@@ -30,7 +31,7 @@ _VALUE_LAYOUT = "session.gqa_value_layout"
 _FLUSH_SUBNORMALS = "session.set_denormal_as_zero"
 
 
-@dataclass(frozen=True)
+@record
 class Settings:
     """The keywords of a session that are Tilewright's own."""
 

@@ -1,15 +1,15 @@
 """The forms in which direct convolutions and pools reach their kernels, on a padded image."""
 
-from dataclasses import dataclass
 from math import gcd
 
 from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.indexing import Index, unflatten
 from tilewright.ir.ops import Reduce, Windows
 from tilewright.ir.sizes import Shape, Size, product
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Patches(Windows):
     """The windows over `[n, *space, groups*inputs]` as the matrices `[groups, pixels, depth]`.
 

@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -23,9 +22,10 @@ from tilewright.ir.dtypes import (
     extremes,
 )
 from tilewright.ir.sizes import Size, known_le
+from tilewright.records import record
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record(eq=False)
 class Function:
     name: str
     arity: int

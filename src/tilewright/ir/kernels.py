@@ -5,13 +5,14 @@ of the body computes their operands, element by element, or follows their result
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Self
 
 from tilewright.ir.graph import Node
+from tilewright.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Description:
     """A subclass may add fields, which must be hashable and hold no node."""
 

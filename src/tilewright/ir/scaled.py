@@ -1,10 +1,9 @@
 """Products of operands that are cut into scaled blocks, as `number_formats` describes."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir import functions as fn
+from tilewright.ir.axes import AxisMap
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Composite
 from tilewright.ir.dtypes import F32, FLOATS, U8, U32, Array, working_type
@@ -13,12 +12,13 @@ from tilewright.ir.layouts import Pack
 from tilewright.ir.number_formats import NumberFormat
 from tilewright.ir.scaled_blocks import encode_left, encode_right
 from tilewright.ir.sizes import ceil_div, ints
+from tilewright.records import record
 
 ELEMENTS_AT_ONCE = 1 << 17
 """So many weights are narrowed at a time, which keeps NumPy's temporaries in the cache."""
 
 
-@dataclass(frozen=True)
+@record
 class BlockMatMul(Composite):
     """`block_matmul(a, codes, scales, zeros)` is `a @ ((codes - zeros) * scales)` in f32.
 
@@ -44,6 +44,11 @@ class BlockMatMul(Composite):
         expect(valid, f"{a} cannot be multiplied by {codes}, with {scales} and {zeros}")
         return TensorType(F32, (*a.shape[:-1], codes.shape[0]))
 
+    def axis_map(self, *operands: TensorType) -> AxisMap:
+        *rows, columns = range(operands[0].rank)
+        weights = (columns, None, None), (columns, None), (columns, None)
+        return AxisMap(((*rows, None), *weights), pinned=max(columns + 1, 3))
+
     def decompose(self, b: Builder, *operands: Node) -> Node:
         a, codes, scales, zeros = operands
         (columns, blocks, _), block = codes.shape, self.block(codes.type)
@@ -55,7 +60,7 @@ class BlockMatMul(Composite):
         return b.matmul(a, b.transpose(b.slice(weights, 1, 0, a.shape[-1]), (1, 0)), F32)
 
 
-@dataclass(frozen=True)
+@record
 class Narrow(Op):
     """Turns each row of floats into the words of its blocks. The last block is padded with 0."""
 
@@ -73,7 +78,7 @@ class Narrow(Op):
         return encode_left(self.format, operands[0].astype(F32))
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class NarrowAndPack(Pack):
     """Turns each column of float weights into the words of its blocks, and packs those.
 
@@ -99,7 +104,7 @@ class NarrowAndPack(Pack):
                 super().fill(packed[item][first : first + step], words)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(kw_only=True)
 class ScaledAttention(Attention):
     """An attention whose kernel may narrow the operands of both products to 16-bit integers."""
 

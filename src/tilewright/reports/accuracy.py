@@ -1,7 +1,7 @@
 """What a `precision` costs: the error of each output, and the products that lose the most."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,10 +15,11 @@ from tilewright.passes.context import Context
 from tilewright.passes.narrow import narrowed
 from tilewright.pipeline import Compiled, lower, pass_names, run_passes
 from tilewright.plans.products import ScaledProduct
+from tilewright.records import record
 from tilewright.runtime.model import Model
 
 
-@dataclass(frozen=True)
+@record
 class ProductError:
     """That of one product alone, on the operands that it has at full precision."""
 

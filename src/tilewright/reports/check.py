@@ -6,7 +6,7 @@ The meaning is what the interpreter computes in f64 on the graph as the front en
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +20,7 @@ from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.passes.context import Context
 from tilewright.pipeline import Compiled, pass_names, run_passes
+from tilewright.records import record
 from tilewright.rewrite.driver import Rule, watcher
 from tilewright.runtime.model import Model
 
@@ -27,7 +28,7 @@ TOLERANCE = 1e-4
 """As a share of a tensor's largest element. A narrow float gets four of its own ulp."""
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     subject: str
     error: float

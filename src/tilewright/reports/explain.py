@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tilewright.frontends import Source, read
 from tilewright.ir import ops
@@ -16,13 +15,14 @@ from tilewright.options import Options, Shapes, StatePairs
 from tilewright.passes.context import Context, Remark
 from tilewright.pipeline import Compiled, pass_names, run_passes
 from tilewright.plans.products import ScaledProduct
+from tilewright.records import record
 from tilewright.reports.costs import chief_sources, cost_of
 from tilewright.runtime.shield import shielded
 
 RAISED = ("attention", "softmax", "log_softmax", "layer_norm", "rms_norm", "gelu", "silu", "rotary")
 
 
-@dataclass(frozen=True)
+@record
 class KernelReport:
     """One launch. Launches of the same code have the same name."""
 
@@ -44,7 +44,7 @@ class KernelReport:
     """The paths of the modules that its sources lie in, if PyTorch's exporter has recorded them."""
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     raised: dict[str, int]
     kernels: tuple[KernelReport, ...]

@@ -7,7 +7,7 @@ direction: each must bring the graph closer to a canonical form, so that no two 
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cached_property
 from types import UnionType
 from typing import Literal, NamedTuple, TypeAlias, TypeVar, get_type_hints
 
@@ -45,8 +45,8 @@ class Rule:
         kinds: type[Op] | UnionType = get_type_hints(self.rewrite)["op"]
         return kinds
 
-    def propose(self, graph: Graph, node: Node) -> Proposal | None:
-        new = self.rewrite(Builder(graph, node.sources), node, node.op)
+    def propose(self, b: Builder, node: Node) -> Proposal | None:
+        new = self.rewrite(b, node, node.op)
         return None if new is None or new is node else Proposal(node, new)
 
     def record(self, graph: Graph, done: Proposal, created: Sequence[Node]) -> None:
@@ -77,23 +77,24 @@ class RewriteLoopError(AssertionError):
 def apply_rules(graph: Graph, rules: Sequence[Rule], users_first: bool = False) -> int:
     """Rewrites producers before their users, or the reverse, and returns how many rules fired."""
 
-    @cache
-    def rules_for(kind: type) -> list[Rule]:
-        return [rule for rule in rules if issubclass(kind, rule.kinds)]
+    by_kind: dict[type, list[Rule]] = {}
+
+    def rules_for(op: Op) -> list[Rule]:
+        if (kind := type(op)) not in by_kind:
+            by_kind[kind] = [rule for rule in rules if issubclass(kind, rule.kinds)]
+        return by_kind[kind]
 
     graph.sweep()
-    pending = deque(reversed(graph.nodes()) if users_first else graph.nodes())
-    queued = set(pending)
-    budget = STEPS_PER_NODE * (len(pending) + 10)
-    fired = 0
+    nodes = graph.nodes()
+    budget = STEPS_PER_NODE * (len(nodes) + 10)
+    pending = deque([x for x in (nodes[::-1] if users_first else nodes) if rules_for(x.op)])
+    queued, fired = set(pending), 0
     while pending:
         node = pending.popleft()
         queued.remove(node)
-        kind: type = type(node.op)
-        if not rules_for(kind) or node not in graph:
-            continue
-        for rule in rules_for(kind):
-            if proposal := rule.propose(graph, node):
+        b = Builder(graph, node.sources)
+        for rule in rules_for(node.op) if node in graph else ():
+            if proposal := rule.propose(b, node):
                 fired += 1
                 if fired > budget:
                     raise RewriteLoopError(f"rewriting does not end; the last rule is {rule.name}")

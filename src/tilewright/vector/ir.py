@@ -15,6 +15,7 @@ from typing import ClassVar, Protocol, TypeAlias
 import numpy as np
 
 from tilewright.ir.dtypes import I32, I64, DType, Scalar, short_name
+from tilewright.records import record
 
 ADDRESS: DType = np.dtype("V8")
 
@@ -167,18 +168,18 @@ class Value:
         return self.block.builder.compare("le", other, self)
 
 
-@dataclass(frozen=True)
+@record
 class Op:
     pure: ClassVar[bool] = False
     """Whether it has no effect and cannot fault, so that it may be shared and hoisted."""
 
 
-@dataclass(frozen=True)
+@record
 class Pure(Op):
     pure = True
 
 
-@dataclass(frozen=True)
+@record
 class Arith(Pure):
     """add sub mul div rem neg abs min max and or xor shl shr fma sqrt floor ceil round
 
@@ -189,106 +190,106 @@ class Arith(Pure):
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class MathCall(Pure):
     """A function of the C maths library, by its name for doubles, applied to each element."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Compare(Pure):
     """eq ne lt le. Only `ne` holds for NaN."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Select(Pure):
     """`(condition, if true, if false)`"""
 
 
-@dataclass(frozen=True)
+@record
 class Convert(Pure):
     """As C converts. f16 goes to and from f32 only, and bf16 only to f32."""
 
 
-@dataclass(frozen=True)
+@record
 class Bitcast(Pure):
     """A vector may become one of more, narrower lanes."""
 
 
-@dataclass(frozen=True)
+@record
 class Splat(Pure):
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Step(Pure):
     """The vector 0, 1, 2…"""
 
 
-@dataclass(frozen=True)
+@record
 class VectorScale(Pure):
     """What scalable sizes are multiplied by."""
 
 
-@dataclass(frozen=True)
+@record
 class FirstLanes(Pure):
     """`(count)` gives a mask of so many lanes. The count may be too large, but not negative."""
 
 
-@dataclass(frozen=True)
+@record
 class Part(Pure):
     """Some lanes of a scalable vector. `start` is scaled too."""
 
     start: int
 
 
-@dataclass(frozen=True)
+@record
 class Extract(Pure):
     lane: int
 
 
-@dataclass(frozen=True)
+@record
 class Shuffle(Pure):
     """Picks lanes from two vectors laid end to end."""
 
     lanes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class AnyLane(Pure):
     pass
 
 
-@dataclass(frozen=True)
+@record
 class Offset(Pure):
     """`(address, bytes)`. A vector of offsets gives a vector of addresses."""
 
 
-@dataclass(frozen=True)
+@record
 class AddressOf(Pure):
     """A function of the module."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Text(Pure):
     """The address of a C string."""
 
     text: str
 
 
-@dataclass(frozen=True)
+@record
 class Data(Pure):
     """The address of constant bytes, which is a multiple of 8."""
 
     content: bytes
 
 
-@dataclass(frozen=True)
+@record
 class Line(Pure):
     """A row (axis 0) or a column (axis 1) of a tile."""
 
@@ -296,14 +297,14 @@ class Line(Pure):
     position: int
 
 
-@dataclass(frozen=True)
+@record
 class Spread(Pure):
     """A tile in which every row (axis 0) or every column (axis 1) is the given vector."""
 
     axis: int
 
 
-@dataclass(frozen=True)
+@record
 class OuterProduct(Pure):
     """`(column, row, tile[, rows, columns])` adds `column[i] * row[j]` within those bounds.
 
@@ -317,7 +318,7 @@ class OuterProduct(Pure):
     halves: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class Contract(Pure):
     """`(left, right, tile[, rows, columns, depth])` adds `left @ right` within those bounds.
 
@@ -326,24 +327,24 @@ class Contract(Pure):
     """
 
 
-@dataclass(frozen=True)
+@record
 class Intrinsic(Pure):
     """One of the target's instructions, by LLVM's name for it."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Load(Op):
     """`(address[, mask])`. A vector of addresses gathers. Masked lanes are not read, and are 0."""
 
 
-@dataclass(frozen=True)
+@record
 class Store(Op):
     """`(value, address[, mask])`. A vector of addresses scatters."""
 
 
-@dataclass(frozen=True)
+@record
 class ReadTile(Op):
     """`(address, stride[, rows, columns])`: what lies past those bounds is not read, and is 0.
 
@@ -355,57 +356,57 @@ class ReadTile(Op):
     frozen: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class WriteTile(Op):
     """`(tile, address, stride[, rows, columns])`, laid out as for `ReadTile`."""
 
     transposed: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class NewTile(Op):
     """One tile of a matrix unit, which holds junk unless it is `zeroed`."""
 
     zeroed: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class OnTile(Op):
     """An instruction of a matrix unit, by LLVM's name. It gives its tile again if it changes it."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class Prefetch(Op):
     """Asks for a line in the second-level cache. Any address will do."""
 
 
-@dataclass(frozen=True)
+@record
 class Reserve(Op):
     """Stack space, for a function's outermost block."""
 
     nbytes: int
 
 
-@dataclass(frozen=True)
+@record
 class Call(Op):
     """Calls a function of the module or of libc; without a name, the first operand."""
 
     name: str | None
 
 
-@dataclass(frozen=True)
+@record
 class For(Op):
     """`(start, stop, step, *carried)`. The block takes the counter and the carried values."""
 
 
-@dataclass(frozen=True)
+@record
 class If(Op):
     """`(condition)`, with a block for each case."""
 
 
-@dataclass(frozen=True)
+@record
 class ReturnIf(Op):
     """`(condition, value)` leaves the function early."""
 

@@ -6,7 +6,7 @@ A getter without a default reads something that the node must have, and raises `
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count
 from typing import Any, Protocol, TypeVar
 
@@ -25,11 +25,12 @@ from tilewright.ir.folding import constant_of
 from tilewright.ir.graph import Graph, Node, expect
 from tilewright.ir.regions import Region
 from tilewright.ir.sizes import Size
+from tilewright.records import record
 
 CompoundT = TypeVar("CompoundT", bound=Compound)
 
 
-@dataclass(frozen=True)
+@record
 class Model:
     """What all scopes of one reading share."""
 
@@ -72,7 +73,7 @@ class Scope(Protocol):
         """The model's inputs whose values would make `node` a constant. Empty if none would."""
 
 
-@dataclass(frozen=True)
+@record
 class OnnxNode:
     name: str
     op_type: str

@@ -4,8 +4,6 @@ Weights are narrowed as they are packed. A is narrowed by a kernel of its own, o
 products and tasks that read it. An image is narrowed pixel by pixel, before it is cut into patches.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilewright.ir import ops
@@ -26,6 +24,7 @@ from tilewright.passes.narrow import formats
 from tilewright.passes.pack import constant_weights, known_value
 from tilewright.plans.products import Plan, ScaledProduct
 from tilewright.plans.winograd import Winograd
+from tilewright.records import record
 from tilewright.rewrite.driver import RuleSet, apply_rules
 
 FEWEST_COLUMNS = 16
@@ -111,7 +110,7 @@ def _block_product(b: Builder, node: Node, op: BlockMatMul, context: Context) ->
     return b.emit(ScaledProduct(F32, plan), left, right)
 
 
-@dataclass(frozen=True)
+@record
 class _Image:
     """What a convolution's patches are cut from."""
 

@@ -55,21 +55,21 @@ class RaisingRule(Rule):
     def remarks(self) -> list[Remark]:
         return [*self.applied, *filter(None, self.missed.values())]
 
-    def propose(self, graph: Graph, node: Node) -> Proposal | None:
+    def propose(self, b: Builder, node: Node) -> Proposal | None:
         if node.dtype not in FLOATS or not self.anchor.fits(node):
             return None
         for root in list(islice(downstream(node), REACH)):
             if not isinstance(root.op, self.root) or root.dtype not in FLOATS:
                 continue
             try:
-                if new := self.rewrite(Builder(graph, root.sources), root, node, node.op):
+                if new := self.rewrite(Builder(b.graph, root.sources), root, node, node.op):
                     self.missed[node] = None
                     return Proposal(root, new)
             except NearMissError as miss:
                 if self.missed.get(node, True):
                     sources = merge_sources([node.sources, root.sources])
                     self.missed[node] = Remark(PASS_NAME, "missed", sources, str(miss))
-            graph.sweep()
+            b.graph.sweep()
         return None
 
     def record(self, graph: Graph, done: Proposal, created: Sequence[Node]) -> None:

@@ -9,8 +9,7 @@ from typing import TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.graph import Graph, Node, Op
-from tilewright.ir.scaled import BlockMatMul
+from tilewright.ir.graph import Node, Op
 from tilewright.ir.sizes import product
 from tilewright.passes.slices.cuts import Cut, cuts_of, narrowed, selected, shared_cuts
 from tilewright.rewrite.driver import Proposal, Root, Rule
@@ -25,10 +24,9 @@ class SliceRule(Rule):
     and its narrow copy are never both in use.
     """
 
-    def propose(self, graph: Graph, node: Node) -> Proposal | None:
-        users = list(node.users)
+    def propose(self, b: Builder, node: Node) -> Proposal | None:
+        graph, users = b.graph, list(node.users)
         for cut in shared_cuts(users) if not graph.is_output(node) else ():
-            b = Builder(graph, node.sources)
             if (result := self.rewrite(b, node, node.op, cut)) is None:
                 continue
             if len(users) > 1:
@@ -64,15 +62,6 @@ def slice_before_op(b: Builder, node: Node, op: Op, cut: Cut) -> Node | None:
     if isinstance(op, ops.Broadcast):
         op = ops.Broadcast(cut.applied_to(op.shape), op.axes)
     return b.emit(op, *operands)
-
-
-@rule
-def slice_before_block_matmul(b: Builder, node: Node, op: BlockMatMul, cut: Cut) -> Node:
-    """As for a matmul, but that the weights lie by columns"""
-    a, *weights = node.operands
-    if cut.axis == node.rank - 1:
-        return b.emit(op, a, *(narrowed(b, x, cut.on(0)) for x in weights))
-    return b.emit(op, narrowed(b, a, cut), *weights)
 
 
 @rule

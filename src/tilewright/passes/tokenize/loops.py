@@ -18,6 +18,7 @@ from tilewright.ir.sizes import Shape, Symbol, estimate, known_le, product
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.anchors import ALONE
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition, is_stored
+from tilewright.records import record
 
 LONGEST_ROW = 1 << 16
 """A row is one thread's work, so a longer one is better reduced by a kernel of its own."""
@@ -25,7 +26,7 @@ LONGEST_ROW = 1 << 16
 MOST_ACCESSES = 4
 
 
-@dataclass(frozen=True)
+@record
 class Access:
     """An element that a loop nest needs, in terms of the nest's own index."""
 

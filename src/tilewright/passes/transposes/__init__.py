@@ -41,7 +41,8 @@ def move_transposes(graph: Graph, context: Context) -> bool:
         # Earlier moves may have taken some of its nodes, or changed what it gains.
         region = {node: form for node, form in candidate.items() if node not in layouts.moved}
         if move := best_move(region, layouts.possible_transposes(region)):
-            layouts.moved.update((node, region[node]) for node in move.nodes)
+            for node in move.nodes:
+                layouts.move(node, region[node])
             context.remarks.append(_remark(move))
     if layouts.moved:
         layouts.rebuild()

@@ -4,7 +4,7 @@ A transpose stands wherever the two differ. Choosing another form for a node cha
 and what it wants, and nothing is rewritten until `rebuild`.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -19,7 +19,6 @@ from tilewright.passes.transposes.orders import (
     identity,
     is_free,
     is_transparent,
-    long_order,
     operand_order,
     origin,
 )
@@ -61,6 +60,10 @@ class PossibleTranspose:
     """The readers for which no product would absorb it."""
 
 
+Demand: TypeAlias = tuple[Order, Position | None]
+"""The order in which a value is wanted, and as which operand of a product."""
+
+
 class Layouts:
     def __init__(self, graph: Graph, absorbs: TransposePolicy) -> None:
         self.graph = graph
@@ -68,53 +71,61 @@ class Layouts:
         self.nodes = graph.nodes()
         self.moved: dict[Node, Form] = {}
         self._readers: dict[Node, dict[Node, None]] = defaultdict(dict)
-        self._outputs: dict[Node, list[Order]] = defaultdict(list)
+        self._outputs: dict[Node, list[Demand]] = defaultdict(list)
+        self._tallies: dict[Node, Counter[Demand]] = {}
+        self._demands = cache(_demands)
         for node in self.nodes:
             for value in () if is_transparent(node) else _values_read(node):
                 self._readers[value][node] = None
         for output in graph.outputs:
             value, order = origin(output, identity(output))
-            self._outputs[value].append(order)
+            self._outputs[value].append((order, None))
+
+    def move(self, node: Node, form: Form) -> None:
+        self.moved[node] = form
+        for value in _values_read(node):
+            self._tallies.pop(value, None)
 
     def possible_transposes(self, region: Region) -> list[PossibleTranspose]:
         """Every transpose that is, or could come to be, in the region or at its edge."""
-        demands = cache(lambda reader: self._demands(reader, region))
+        wanted: dict[Node, list[tuple[Choice | None, Demand]]] = {node: [] for node in region}
+        for node, form in region.items():
+            for choice, own in (Choice(node, False), None), (Choice(node, True), form):
+                for value, demand in self._demands(node, own):
+                    wanted.setdefault(value, []).append((choice, demand))
         found: list[PossibleTranspose] = []
-        for value in dict.fromkeys(x for node in region for x in (node, *_values_read(node))):
-            if isinstance(value.op, ops.Constant) or len(long_order(value, identity(value))) < 2:
+        for value, demands in wanted.items():
+            if isinstance(value.op, ops.Constant) or value.rank - value.shape.count(1) < 2:
                 continue
-            wanted = [demand for x in self._readers[value] for demand in demands(x)[value]]
-            wanted += [(None, order, None) for order in self._outputs[value]]
-            for given, form in self._options(value, region):
+            # A value such as a mask has readers in every layer, so those outside are only counted.
+            inside = [demand for choice, demand in demands if choice and not choice.moves]
+            demands += [(None, x) for x, n in self._tally(value).items() if n > inside.count(x)]
+            for given, have in self._results(value, region):
                 by_order: dict[Order, PossibleTranspose] = {}
-                for reader, order, position in wanted:
-                    if not is_free(value, form.result, order):
+                for reader, (order, position) in demands:
+                    if not is_free(value, have, order):
                         transpose = by_order.setdefault(order, PossibleTranspose(value, given))
                         transpose.readers.append(reader)
-                        if not self._is_absorbed(value, places(order, form.result), position):
+                        if not self._is_absorbed(value, places(order, have), position):
                             transpose.exposing.append(reader)
                 found += by_order.values()
         return found
 
-    def _form(self, node: Node) -> Form:
-        return self.moved.get(node) or written_form(node)
+    def _tally(self, value: Node) -> Counter[Demand]:
+        """What is wanted of it, as the nodes now stand."""
+        if value not in self._tallies:
+            made = (x for y in self._readers[value] for x in self._demands(y, self.moved.get(y)))
+            demands = [demand for read, demand in made if read is value]
+            self._tallies[value] = Counter(demands + self._outputs[value])
+        return self._tallies[value]
 
-    def _options(self, node: Node, region: Region) -> list[tuple[Choice | None, Form]]:
+    def _result(self, node: Node) -> Order:
+        return self.moved[node].result if node in self.moved else identity(node)
+
+    def _results(self, node: Node, region: Region) -> list[tuple[Choice | None, Order]]:
         if node not in region:
-            return [(None, self._form(node))]
-        return [(Choice(node, False), written_form(node)), (Choice(node, True), region[node])]
-
-    def _demands(
-        self, reader: Node, region: Region
-    ) -> dict[Node, list[tuple[Choice | None, Order, Position | None]]]:
-        """For each value: the orders that `reader` may want, and as which operand of a product."""
-        demands = defaultdict(list)
-        for choice, form in self._options(reader, region):
-            positions = iter(_operand_positions(reader))
-            for port, order in form.operands:
-                value, wanted = origin(reader.operands[port], order)
-                demands[value].append((choice, wanted, next(positions, None)))
-        return demands
+            return [(None, self._result(node))]
+        return [(Choice(node, False), identity(node)), (Choice(node, True), region[node].result)]
 
     def _is_absorbed(self, value: Node, permutation: Order, position: Position | None) -> bool:
         if position is not None and self.absorbs(permutation, position):
@@ -137,19 +148,27 @@ class Layouts:
                     spread = ops.Broadcast(permute(node.shape, order), axes)
                     x = rebuilt.add(spread, [x], node.sources)
             else:
-                own = self._form(node).result
+                own = self._result(node)
                 x = Builder(rebuilt, sources).transpose(built[node, own], places(order, own))
             return built.setdefault((node, order), x)
 
         for node in self.nodes:
             if not is_transparent(node):
-                form = self._form(node)
+                form = self.moved.get(node) or written_form(node)
                 operands = [arranged(node.operands[i], p, node.sources) for i, p in form.operands]
                 built[node, form.result] = rebuilt.add(form.op, operands, node.sources)
         rebuilt.inputs = [built[node, identity(node)] for node in self.graph.inputs]
         rebuilt.outputs = [arranged(x, identity(x), x.sources) for x in self.graph.outputs]
         rebuilt.checks = self.graph.checks
         self.graph.become(rebuilt)
+
+
+def _demands(reader: Node, form: Form | None) -> list[tuple[Node, Demand]]:
+    """What it wants of the values behind its operands, in that form or else as it is written."""
+    positions = iter(_operand_positions(reader))
+    operands = (form or written_form(reader)).operands
+    origins = [origin(reader.operands[port], order) for port, order in operands]
+    return [(value, (order, next(positions, None))) for value, order in origins]
 
 
 def _operand_positions(reader: Node) -> tuple[Position, ...]:

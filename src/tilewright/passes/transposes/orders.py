@@ -32,7 +32,7 @@ def operand_order(view: Node, order: Order) -> Order:
         case ops.Transpose(permutation):
             return permute(permutation, order)
         case ops.Broadcast(axes=axes):
-            return places((axis for axis in order if axis in axes), axes)
+            return places([axis for axis in order if axis in axes], axes)
     return order
 
 

@@ -1,7 +1,7 @@
 """ONNX Runtime's `GroupQueryAttention`, in which each item of a batch has a length of its own."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.frontends.common.norms import scale_and_shift
 from tilewright.frontends.common.quantization import convert, unpacked
@@ -23,6 +23,7 @@ from tilewright.ir.dtypes import F32, FLOATS, I8, I32, I64, U8, DType
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import Size, maximum
+from tilewright.records import record
 
 
 def _grouped_heads(b: Builder, node: OnnxNode) -> list[Node]:
@@ -60,7 +61,7 @@ def _rotated(b: Builder, node: OnnxNode, x: Node, positions: Node) -> Node:
     return rotate(b, x, cos, sin, node.flag("rotary_interleaved"))
 
 
-@dataclass(frozen=True)
+@record
 class _Storage:
     """How a cache holds its rows: as they are, or over a scale in 8 bits or in pairs of 4."""
 
