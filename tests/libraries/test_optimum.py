@@ -1,6 +1,7 @@
 """Optimum and sentence-transformers, on tiny random models that Optimum's own exporter writes."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -8,6 +9,8 @@ from optimum import onnxruntime as optimum
 from optimum.exporters.onnx import onnx_export_from_model
 from sentence_transformers import SentenceTransformer
 
+import tilewright as tw
+from tests.frontends.onnx.support import weights
 from tests.libraries.support import ours_and_theirs
 from tests.support import assert_close
 
@@ -100,12 +103,35 @@ def test_a_decoder(tmp_path):
     assert_generates_the_same(optimum.ORTModelForCausalLM, tmp_path, TEXT)
 
 
-def test_t5_with_a_merged_decoder(tmp_path):
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     config = transformers.T5Config(**TOKENS, **sizes, decoder_start_token_id=0)
-    model_class = transformers.T5ForConditionalGeneration
-    exported(tmp_path, model_class, config, "text2text-generation-with-past")
-    assert_generates_the_same(optimum.ORTModelForSeq2SeqLM, tmp_path, TEXT, use_merged=True)
+    folder, model_class = tmp_path_factory.mktemp("t5"), transformers.T5ForConditionalGeneration
+    return exported(folder, model_class, config, "text2text-generation-with-past")
+
+
+def test_t5_with_a_merged_decoder(t5):
+    assert_generates_the_same(optimum.ORTModelForSeq2SeqLM, t5, TEXT, use_merged=True)
+
+
+def test_a_merged_decoder_as_a_stream(t5):
+    heard, ids, order = weights(2, 5, 32), IDS.numpy(), [1, 1, 0]
+
+    def feed(items, tokens):
+        mask = TEXT["attention_mask"].numpy()[items]
+        encoded = {"encoder_hidden_states": heard[items], "encoder_attention_mask": mask}
+        return {"input_ids": ids[items][:, tokens], **encoded}
+
+    stream = tw.compile(t5 / "decoder_model_merged.onnx", state="auto").stream()
+    stream.run({**feed([0, 1], [0, 1]), "use_cache_branch": [False]})
+    stream.run({**feed([0, 1], [2]), "use_cache_branch": [True]})
+    stream.select(order)
+    stream.truncate(2)
+    logits = stream.run({**feed(order, [4]), "use_cache_branch": [True]})["logits"]
+    whole = onnxruntime.InferenceSession(t5 / "decoder_model.onnx")
+    assert_close(logits, whole.run(["logits"], feed(order, [0, 1, 4]))[0][:, -1:], 1e-4)
+    assert stream.length == 3
 
 
 def test_whisper_with_a_merged_decoder(tmp_path):
