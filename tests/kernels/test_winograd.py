@@ -75,6 +75,15 @@ def test_only_large_filters_are_transformed_as_they_are_used(target):
     assert_close(trained("large filters", target)[0](x), direct(case.op(), x, w))
 
 
+def test_one_output_channel():
+    case = Case((1, 400, 32), (7, 32, 1), (3,))
+    (x, w), rng = operands(case), np.random.default_rng(1)
+    model, anchor = compiled(case, w)
+    assert isinstance(anchor.op, Winograd)
+    x.flat[rng.integers(0, x.size, 20)] = 1e4
+    assert_each_is_within_rounding(case, model, x, w)
+
+
 def designed_filters():
     rng, shape = np.random.default_rng(2), (3, 3, 32, 32)
     noise, own = rng.standard_normal(shape), np.eye(32)

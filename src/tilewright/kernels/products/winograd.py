@@ -7,17 +7,18 @@ The transforms mix all of a tile's pixels, so a huge one would drown the outputs
 windows. The sink sees that in the sizes of the outputs, and has the small ones summed directly.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
-from tilewright.ir.indexing import Index, flatten, unflatten
+from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
 from tilewright.ir.kernels import WinogradKernel
 from tilewright.ir.sizes import Shape, Size, ceil_div, ints, maximum, minimum, product, round_up
 from tilewright.kernels.blocks import CACHE_LINE, THREADS, Blocks, fewest_tasks
-from tilewright.kernels.formulas import ANY_LENGTH
+from tilewright.kernels.formulas import ANY_LENGTH, Formula, formula_of
 from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Alignment, Matrix, Strided
 from tilewright.kernels.products import transforms
@@ -114,7 +115,7 @@ class _Layer:
         routine = TransformResults(
             self._grid(keep),
             tuple(map(keep.size, node.shape[1:-1])),
-            keep.word(site.inputs[self.weights]),
+            formula_of(site, keep, self.weights, coordinates("i", self.weights.shape)),
             keep.size(site.reserve(F32, area)),
             keep.closure(self._direct()),
             keep.closure(epilogue.sink(site, result, width, area, last.dilation)),
@@ -222,7 +223,7 @@ class TransformFilters(Source):
 class TransformResults(Sink):
     grid: _Grid
     sides: Shape
-    weights: Slot
+    weights: Formula
     """For each channel, what makes its outputs count as much as any other's."""
     room: Size
     direct: Slot
@@ -232,13 +233,17 @@ class TransformResults(Sink):
         b, lanes, axes = frame.b, frame.elements.width, self.grid.axes
         (first, count), totals = map(b.name, arguments[1:3]), arguments[5]
         width, pitch = lanes * b.let(b.name(arguments[6]) // lanes), b.name(arguments[7])
-        weights = b.offset(frame.word(self.weights, POINTER), arguments[3], F32)
+        weights, column = self.weights.nodes(frame)[-1], lanes * b.name(arguments[3] / lanes)
+
+        def weight(c: Size) -> Value:
+            return frame.elements.value(weights, (column + c,))
+
         with b.each(count) as i:
             planes = Planes(frame, b.at(totals, i * width, F32), pitch, axes)
             for at in range(len(axes) - 1):
                 before = *(axis.tile for axis in axes[:at]), axes[at].positions
                 planes.transform(transforms.of_products, before, width)
-            sizes, largest = self._last_axis(frame, planes, width, weights)
+            sizes, largest = self._last_axis(frame, planes, width, weight)
             corner = self.grid.corner(frame, first + i)
             self._finish(frame, corner, sizes, largest, arguments[3], arguments[4], width)
 
@@ -251,7 +256,7 @@ class TransformResults(Sink):
         return Type(F32, (1 << (self.grid.axes[-1].tile - 1).bit_length(),))
 
     def _last_axis(
-        self, frame: Frame, planes: Planes, width: Size, weights: Value
+        self, frame: Frame, planes: Planes, width: Size, weight: Callable[[Size], Value]
     ) -> tuple[Value, Value]:
         """Leaves the tile in `room`. Gives where the size of each output is, and the largest."""
         b, elements, last = frame.b, frame.elements, self.grid.axes[-1]
@@ -266,8 +271,7 @@ class TransformResults(Sink):
                 outputs = transforms.of_products(b, last, products)
                 for j, value in enumerate(outputs):
                     elements.store(value, room, (number * last.tile + j) * width + c, F32)
-                weight = elements.load(weights, c, F32)
-                return [b.fma(abs(x), weight, y) for x, y in zip(outputs, sums, strict=True)]
+                return [b.fma(abs(x), weight(c), y) for x, y in zip(outputs, sums, strict=True)]
 
             zeros = [elements.filled(0, F32, elements.width)] * last.tile
             sums = elements.fold_across(width, elements.width, zeros, visit)
