@@ -20,13 +20,16 @@ def record(cls: type[T], /) -> type[T]: ...
 def record(*, eq: bool = ..., kw_only: bool = ...) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def record(cls: type | None = None, /, *, eq: bool = True, kw_only: bool = False) -> Any:
-    """As `@dataclass(frozen=True)`, with `fields`, `replace` and `match`."""
+    """As `@dataclass(frozen=True)`, with `fields`, `replace` and `match`.
+
+    A subclass that adds fields must be a record too.
+    """
     return _define(cls, eq, kw_only) if cls else partial(_define, eq=eq, kw_only=kw_only)
 
 
 def _define(cls: type[T], eq: bool, kw_only: bool) -> type[T]:
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or `dataclass` works one out, slowly.
-    kind: Any = dataclass(init=False, repr=False, eq=False, kw_only=kw_only, frozen=True)(cls)
+    kind: Any = dataclass(init=False, repr=False, eq=False, kw_only=kw_only)(cls)
     key = attrgetter("__class__", *[x.name for x in fields(kind) if x.compare])
 
     def construct_first(self: T, /, *values: Any, **named: Any) -> None:

@@ -6,7 +6,6 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite, Conv
@@ -48,14 +47,14 @@ def _toom_cook(tile: int, taps: int) -> Transforms:
         return Transforms(np.eye(tile), np.ones((tile, 1)), np.eye(tile))
     points = np.array(POINTS[tile + taps - 1], float)
     others = [np.delete(points, i) for i in range(len(points))]
-    basis = [np.append(polynomial.polyfromroots(roots), 0) for roots in others]
+    basis = [np.append(np.poly(roots)[::-1], 0) for roots in others]
     scales = [*(np.prod(p - roots) for p, roots in zip(points, others, strict=True)), 1]
 
     def powers(count: int) -> Array:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
     return Transforms(
-        np.array([*basis, polynomial.polyfromroots(points)]),
+        np.array([*basis, np.poly(points)[::-1]]),
         powers(taps) / np.array(scales)[:, None],
         powers(tile).T,
     )

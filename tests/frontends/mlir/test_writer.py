@@ -1,7 +1,6 @@
 """What we print: its form, that it reads back the same, and that MLIR agrees with it."""
 
 import re
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +28,7 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.printer import format_graph
 from tilewright.ir.sizes import Symbol, minimum
+from tilewright.records import record
 
 N, M = Symbol("n"), Symbol("m")
 FUNCTIONS = [x for x in vars(fn).values() if isinstance(x, fn.Function)]
@@ -226,7 +226,7 @@ def test_checks_and_shared_sizes_are_asserted():
 
 
 def test_control_flow_is_refused_by_name():
-    @dataclass(frozen=True)
+    @record
     class Forever(ops.MultiResult):
         results = (ops.structure.NOTHING,)
 

@@ -1,6 +1,5 @@
 """Ops without operands."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -22,7 +21,7 @@ class Input(Op):
         return self.type
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Constant(Op):
     """Data known at compile time. Small constants are equal by value, weights by identity."""
 

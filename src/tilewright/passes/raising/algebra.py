@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import reduce
 from itertools import combinations
 from typing import TypeAlias
@@ -44,7 +44,7 @@ class Bracket:
 Factor: TypeAlias = Element | Expr | Bracket
 
 
-@dataclass(frozen=True, eq=False)
+@record(eq=False)
 class Monomial:
     """`coefficient` times each factor to its power. A factor that is an `Expr` is a size."""
 

@@ -1,8 +1,8 @@
 """The instructions that the runtime needs beyond those of the vector IR."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
+from tilewright.records import record
 from tilewright.vector.ir import Op, Pure
 
 
@@ -16,36 +16,36 @@ class Order(StrEnum):
     SEQUENTIAL = "seq_cst"
 
 
-@dataclass(frozen=True)
+@record
 class Repeat(Op):
     """Runs its block until a `BreakIf` or a `LeaveIf` in it."""
 
 
-@dataclass(frozen=True)
+@record
 class BreakIf(Op):
     """`(condition)` ends the innermost `Repeat`."""
 
 
-@dataclass(frozen=True)
+@record
 class LeaveIf(Op):
     """`(condition)` leaves a function that has no result."""
 
 
-@dataclass(frozen=True)
+@record
 class AtomicLoad(Op):
     """`(address)`"""
 
     order: Order
 
 
-@dataclass(frozen=True)
+@record
 class AtomicStore(Op):
     """`(address, value)`"""
 
     order: Order
 
 
-@dataclass(frozen=True)
+@record
 class AtomicUpdate(Op):
     """`(address, value)` gives the old value. The names are xchg and add."""
 
@@ -53,19 +53,19 @@ class AtomicUpdate(Op):
     order: Order
 
 
-@dataclass(frozen=True)
+@record
 class CompareSwap(Op):
     """`(address, expected, new)` gives whether it stored. `order` holds only if it did."""
 
     order: Order
 
 
-@dataclass(frozen=True)
+@record
 class AddressCast(Pure):
     """From an address to an integer, or back."""
 
 
-@dataclass(frozen=True)
+@record
 class AddressOfGlobal(Pure):
     """Memory that starts as zeros, on cache lines of its own."""
 
@@ -74,19 +74,19 @@ class AddressOfGlobal(Pure):
     per_thread: bool
 
 
-@dataclass(frozen=True)
+@record
 class AddressOfImport(Pure):
     """A symbol that the linker supplies."""
 
     name: str
 
 
-@dataclass(frozen=True)
+@record
 class ReserveBytes(Op):
     """`(bytes)` of the stack, until the function returns."""
 
 
-@dataclass(frozen=True)
+@record
 class CallVariadic(Op):
     """Calls a C function whose first `fixed` parameters are followed by `...`."""
 
@@ -94,7 +94,7 @@ class CallVariadic(Op):
     fixed: int
 
 
-@dataclass(frozen=True)
+@record
 class CallMachineCode(Op):
     """Calls a function that is given as bytes, and that keeps one of LLVM's calling conventions."""
 
