@@ -1,7 +1,9 @@
 """Memory holds a model's weights about once, while it is compiled and while it is loaded."""
 
+import gc
 import math
 import sys
+import weakref
 
 import numpy as np
 import onnx
@@ -10,8 +12,10 @@ from onnx import numpy_helper
 
 import tilewright as tw
 from tests.frontends.onnx.support import parse
+from tests.frontends.onnx.test_optimised_files import CONVNET
 from tests.runtime.probe import in_new_process
 from tilewright.bufferize import weights
+from tilewright.frontends.onnx.files import ModelFile
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -102,3 +106,21 @@ def test_weights_within_branches_are_given_up_too():
     model = tw.compile(source, cache=False)
     for condition, row in (True, 0), (False, 5):
         np.testing.assert_array_equal(model(condition, [5], np.eye(1, 32)), w[[row]])
+
+
+@pytest.mark.parametrize("precision", [None, 8])
+def test_no_weight_waits_for_the_garbage_collector(monkeypatch, precision):
+    arrays, read = [], ModelFile.array
+
+    def recording(file, tensor):
+        array = read(file, tensor).copy()
+        arrays.extend([weakref.ref(array)] * (array.size > 256))
+        return array
+
+    monkeypatch.setattr(ModelFile, "array", recording)
+    gc.disable()
+    try:
+        tw.compile(CONVNET, cache=False, precision=precision)
+        assert arrays and [x().shape for x in arrays if x() is not None] == []
+    finally:
+        gc.enable()

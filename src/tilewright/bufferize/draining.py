@@ -1,5 +1,6 @@
-"""Frees a weight part by part as it is packed, since one embedding may be most of a model."""
+"""Gives the memory of weights back to the system while they are being packed."""
 
+import ctypes
 import mmap
 import sys
 import weakref
@@ -11,9 +12,18 @@ import numpy as np
 from tilewright.ir.dtypes import Array
 
 
+def trim_heap() -> None:
+    """GNU's C library keeps what is freed in the middle of its heap until it is asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
 class Drain:
-    """`take` gives up its reference to an array. Only if that was the last, to it and to the memory
-    that it views, does `free` do anything."""
+    """Frees a matrix part by part, since one embedding may be most of a model.
+
+    `take` gives up its reference to the array. Only if that was the last, to it and to the memory
+    that it views, does `free` do anything.
+    """
 
     def __init__(self, take: Callable[[], Array]) -> None:
         self.array, self._mapping = take(), None

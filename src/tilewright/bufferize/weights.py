@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.bufferize.draining import Drain
+from tilewright.bufferize.draining import Drain, trim_heap
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Node
@@ -16,6 +16,7 @@ from tilewright.runtime.memory import Bytes, weights_buffers
 LARGE_MATRIX = 32 << 20
 """In bytes. Such a one is packed in parts."""
 _PARTS = 8
+_TRIM_EVERY = 16 << 20
 
 
 class Weights:
@@ -36,7 +37,7 @@ class Weights:
         return sum(map(_nbytes, self._nodes))
 
     def packing(self, consume: bool = False) -> tuple[list[Bytes], list[Callable[[], None]]]:
-        """Empty memory for each constant, and a job for each that fills it in.
+        """Empty memory for each constant, and the jobs that fill it in.
 
         With `consume` the graph gives up its data, so that a weight is freed once it is packed.
         """
@@ -46,10 +47,14 @@ class Weights:
             source.release()
         rooms = weights_buffers(list(map(_nbytes, self._nodes)))
 
-        return rooms, [
-            partial(_pack, node, room, partial(pending.pop, number))
-            for number, (node, room) in enumerate(zip(self._nodes, rooms, strict=True))
-        ]
+        jobs: list[Callable[[], None]] = []
+        untrimmed = 0
+        for number, (node, room) in enumerate(zip(self._nodes, rooms, strict=True)):
+            jobs.append(partial(_pack, node, room, partial(pending.pop, number)))
+            if consume and (untrimmed := untrimmed + room.size) >= _TRIM_EVERY:
+                jobs.append(trim_heap)
+                untrimmed = 0
+        return rooms, jobs
 
 
 def _pack(node: Node, room: Bytes, take: Callable[[], Array]) -> None:

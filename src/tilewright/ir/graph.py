@@ -372,4 +372,6 @@ class Graph:
     def become(self, other: Graph) -> None:
         """Takes over the contents of `other`, for passes that rebuild a graph."""
         other.sweep()
+        for node in self._table.values():  # In a cycle, their weights would wait for the collector.
+            node.users, node.table = {}, None
         self.__dict__ = other.__dict__

@@ -161,6 +161,7 @@ class Layouts:
         rebuilt.outputs = [arranged(x, identity(x), x.sources) for x in self.graph.outputs]
         rebuilt.checks = self.graph.checks
         self.graph.become(rebuilt)
+        del arranged  # It refers to itself, and so would keep the old weights alive.
 
 
 def _demands(reader: Node, form: Form | None) -> list[tuple[Node, Demand]]:
