@@ -20,6 +20,7 @@ from tilewright.options import Options
 from tilewright.passes.context import Context
 from tilewright.pipeline import run_passes
 from tilewright.reports.accuracy import l2_error
+from tilewright.runtime import cpu
 
 X = weights(2, 600, 32)
 each_spelling = pytest.mark.parametrize("spelling", SPELLINGS)
@@ -157,15 +158,25 @@ def test_so_does_one_whose_heads_have_a_named_size():
     assert program.inputs["keys"].dtype == program.inputs["values"].dtype == np.float16
 
 
-@each_spelling
-@pytest.mark.parametrize("size", [1e-9, 1e7])
-def test_a_cache_of_16_bits_keeps_the_range_of_f32(spelling, size):
+@pytest.mark.parametrize(
+    ("spelling", "size", "target"),
+    [
+        ("standard", 1e-9, "host"),
+        ("grouped", 1e7, "host"),
+        ("spelled out", 1e7, "host"),
+        ("grouped", 1e-9, "x86-64-avx2"),
+    ],
+)
+def test_a_cache_of_16_bits_keeps_the_range_of_f32(spelling, size, target):
+    """With AVX2, the prompt's attention multiplies in 16-bit integers."""
+    if target != "host" and cpu.host_architecture() != "x86-64":
+        pytest.skip("it needs x86-64")
     source, x = decoder(spelling), X[:1, :12]
     for tensor, factor in zip(source.graph.initializer, (1 / size, size, size), strict=True):
         value = numpy_helper.to_array(tensor) * factor
         tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
     y, keys, values = run_peer(source, {"x": x, "keys": EMPTY[:1], "values": EMPTY[:1]})
-    model = tw.compile(source, state=STATE, precision=16)
+    model = tw.compile(source, state=STATE, precision=16, target=target)
     first, second = model.stream(), model.stream()
     steps = [first.run({"x": piece})["y"] for piece in np.split(x[:, :11], [9, 10], 1)]
     steps.append(second.run({"x": x[:, 11:], **first.state()})["y"])

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
+from tilewright.ir.access import through_views, variables
+from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention, Guard
-from tilewright.ir.dtypes import F32, working_type
+from tilewright.ir.dtypes import F16, F32, working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, flatten
 from tilewright.ir.sizes import Size
@@ -28,7 +30,8 @@ class Head:
     def __post_init__(self) -> None:
         assert isinstance(self.node.op, Attention)
         self.op = self.node.op
-        self.q, self.k, self.v = map(self.matrix, self.node.operands[:3])
+        self.q, k, v = map(self.matrix, self.node.operands[:3])
+        (self.k, self.key_scales), (self.v, self.value_scales) = _factors(k), _factors(v)
         extras, parameters = self.op.split_extras(self.node.operands[3:])
         self.extras = [self.matrix(x) for x in extras]
         self.parameters = [self.element(self.matrix(x), 0, 0) for x in parameters]
@@ -38,8 +41,9 @@ class Head:
         return Matrix(node, lambda row, column: (*self.index, row, column), *node.shape[-2:])
 
     def any(self, operand: int) -> Matrix:
-        """An operand of any head, of which this one is `item`."""
-        return Matrix.any_of(self.node.operands[operand], len(self.index))
+        """`q`, `k` or `v` of any head, of which this one is `item`."""
+        matrix = Matrix.any_of(self.node.operands[operand], len(self.index))
+        return _factors(matrix)[0] if operand else matrix
 
     @property
     def item(self) -> Size:
@@ -47,6 +51,10 @@ class Head:
 
     def element(self, matrix: Matrix, row: Size, column: Size) -> Value:
         return self.task.elements.value(matrix.node, matrix.index(row, column))
+
+    def scaled(self, x: Value, scales: Matrix | None, key: Size) -> Value:
+        """A key's product or its weight, times what was taken out of that row of `k` or `v`."""
+        return x * self.element(scales, key, 0) if scales else x
 
     def get(self, scratch: Value, offset: Size) -> Value:
         return self.task.elements.load(scratch, offset, self.dtype)
@@ -91,3 +99,21 @@ class Head:
         if self.op.guarded == Guard.MASKED_ROW:
             return b.select(b.compare("eq", highest, -math.inf), 0, result)
         return b.select(b.is_nan(total), 0, result) if self.op.guarded else result
+
+
+def _factors(matrix: Matrix) -> tuple[Matrix, Matrix | None]:
+    """A narrow cache as its numbers and a scale for each row, which then multiplies one score or
+    one weight in place of every element. Any other matrix is itself.
+    """
+    node, index = through_views(matrix.node, matrix.any_index)
+    parts = scaled_parts(node) if node.dtype == F32 else None
+    if not parts or parts[0].operands[0].dtype != F16:
+        return matrix, None
+    numbers, scales = parts[0].operands[0], parts[1]
+    if matrix.coordinates[2] in variables(through_views(scales, index)[1]):
+        return matrix, None
+
+    def within(row: Size, column: Size) -> Index:
+        return through_views(matrix.node, matrix.index(row, column))[1]
+
+    return replace(matrix, node=numbers, index=within), replace(matrix, node=scales, index=within)

@@ -95,6 +95,7 @@ class QueryPanel:
             readers = [self._reader(extra.flipped, keys) for extra in head.extras]
 
             def adjust(product: Value, key: Size, lane: Size) -> Value:
+                product = head.scaled(product, head.key_scales, keys[0] + key)
                 return head.score(product, [read(key, lane) for read in readers])
 
             self._update(block, keys, self.highest, adjust, head.higher)
@@ -135,6 +136,17 @@ class QueryPanel:
 
         self.each_vector(visit)
 
+    def _scale_weights(self, block: Value, keys: Span) -> None:
+        head = self.head
+
+        def visit(lane: Size) -> None:
+            with self.task.b.each(keys[1]) as key:
+                place = key * self.width + lane
+                weight = head.scaled(head.get(block, place), head.value_scales, keys[0] + key)
+                head.put(block, place, weight)
+
+        self.each_vector(visit)
+
     def _times_v(self, prepare: Callable[[Value, Span], None]) -> Value:
         """`prepare` turns a block into weights just before its product, so it stays in cache."""
         task, dtype, features = self.task, self.dtype, self.head.v.columns
@@ -142,6 +154,8 @@ class QueryPanel:
         with task.b.each(maximum(self.key_blocks.count, 1)) as number:
             block, keys = self.block(number)
             prepare(block, keys)
+            if self.head.value_scales:
+                self._scale_weights(block, keys)
             most = (features, self.most_keys)
             v = self._left(self.head.any(2).flipped, (0, features), keys, most)
             weights = Panel(block, dtype, self.width)

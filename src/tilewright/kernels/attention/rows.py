@@ -7,12 +7,10 @@ threads do not affect the result.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
-from tilewright.ir.access import through_views, variables
-from tilewright.ir.caches import scaled_parts
-from tilewright.ir.dtypes import F32, working_type
+from tilewright.ir.access import through_views
+from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, unflatten
 from tilewright.ir.sizes import Size, product
@@ -84,12 +82,11 @@ class QueryRows:
 
         for head, to in zip(heads, staged, strict=True):
             elements.across(self.depth, partial(stage, head, to))
-        unscaled_keys, unscaled_values = _factors(first.k)[0], _factors(first.v)[0]
         with b.each(keys[1]) as key:
-            self._prefetch(unscaled_values, keys[0] + key)
+            self._prefetch(first.v, keys[0] + key)
 
             def advance(i: Size, carried: Values) -> Values:
-                k = b.convert(first.element(unscaled_keys, keys[0] + key, i), self.dtype)
+                k = b.convert(first.element(first.k, keys[0] + key, i), self.dtype)
                 return [b.fma(first.get(q, i), k, x) for q, x in zip(staged, carried, strict=True)]
 
             totals = self._along_row(lanes, [b.constant(0, vector)] * len(heads), advance)
@@ -139,19 +136,16 @@ class QueryRows:
     def _exponentiate(
         self, head: Head, query: Size, keys: tuple[Size, Size], scores: Value, result: Value
     ) -> None:
-        def scaled(x: Value, matrix: Matrix, key: Size) -> Value:
-            scales = _factors(matrix)[1]
-            return x * head.element(scales, keys[0] + key, 0) if scales else x
-
         def score(key: Size) -> Value:
             extras = [head.element(extra, query, keys[0] + key) for extra in head.extras]
-            value = head.score(scaled(head.get(scores, key), head.k, key), extras)
+            product = head.scaled(head.get(scores, key), head.key_scales, keys[0] + key)
+            value = head.score(product, extras)
             head.put(scores, key, value)
             return value
 
         def weight(key: Size) -> Value:
             value = head.weight(head.get(scores, key), level)
-            head.put(scores, key, scaled(value, head.v, key))
+            head.put(scores, key, head.scaled(value, head.value_scales, keys[0] + key))
             return value
 
         highest = self._reduce(keys[1], -math.inf, score, head.higher)
@@ -164,12 +158,12 @@ class QueryRows:
     def _weigh_values(
         self, head: Head, keys: tuple[Size, Size], weights: list[Value], results: list[Value]
     ) -> None:
-        b, elements, values = self.b, self.task.elements, _factors(head.v)[0]
+        b, elements = self.b, self.task.elements
         most = self.task.target.lanes(self.dtype) * (4 if len(weights) < MOST_HEADS else 2)
 
         def weigh(feature: Size, _: Values) -> Values:
             def advance(key: Size, carried: Values) -> Values:
-                value = b.convert(head.element(values, keys[0] + key, feature), self.dtype)
+                value = b.convert(head.element(head.v, keys[0] + key, feature), self.dtype)
                 pairs = zip(weights, carried, strict=True)
                 return [b.fma(head.get(own, key), value, total) for own, total in pairs]
 
@@ -217,23 +211,6 @@ class QueryRows:
             (total,) = b.fold_each(count, [zero], share)
             self.task.elements.across(features, finish)
         return head
-
-
-def _factors(matrix: Matrix) -> tuple[Matrix, Matrix | None]:
-    """A narrow cache as its numbers and a scale for each row, which then multiplies one score or
-    one weight in place of every element. Any other matrix is itself.
-    """
-    node, index = through_views(matrix.node, matrix.any_index)
-    parts = scaled_parts(node) if node.dtype == F32 else None
-    column = coordinate("column", matrix.columns)
-    if not parts or column in variables(through_views(parts[1], index)[1]):
-        return matrix, None
-
-    def within(row: Size, column: Size) -> Index:
-        return through_views(matrix.node, matrix.index(row, column))[1]
-
-    numbers, scales = parts[0].operands[0], parts[1]
-    return replace(matrix, node=numbers, index=within), replace(matrix, node=scales, index=within)
 
 
 def _member(group: Index, together: int, number: int) -> Index:

@@ -85,7 +85,7 @@ class NarrowedKeys:
         )
         largest = b.bitcast(b.combine_lanes(lanes, b.max), F32)
         scale, multiplier = scale_for(b, largest * (1 / LARGEST_VALUE), largest * 0)
-        head.put(self.value_scales, token, scale)
+        head.put(self.value_scales, token, head.scaled(scale, head.value_scales, token))
         return multiplier
 
 
