@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.decoders import SPELLINGS, STATE, decoder
 from tests.frontends.onnx.support import parse, run_peer, weights
 from tests.support import assert_close
+from tilewright.frontends import read
+from tilewright.options import Options
+from tilewright.passes.context import Context
+from tilewright.pipeline import run_passes
 
 NEXT = {"next": "h"}
 
@@ -65,6 +70,14 @@ def test_select_finds_a_batch_that_shapes_has_pinned():
     stream.run({"x": x})
     stream.select([1, 1])
     assert_close(stream.state()["h"], np.stack([x[[1, 1]]] * 2))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("batch", [1, 2, 16])
+def test_a_decoder_s_pinned_batch_is_found(spelling, batch):
+    options = Options(state=STATE, shapes={"x": (batch, 2, 32)})
+    run_passes(program := read(decoder(spelling), options), Context.of(options), ["state"])
+    assert [state.batch_axis for state in program.interface.state] == [0, 0]
 
 
 def test_a_fixed_batch_is_followed_through_reshapes_and_products():

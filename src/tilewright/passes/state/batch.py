@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import ops
-from tilewright.ir.composites import Conv
+from tilewright.ir.caches import WriteRows
+from tilewright.ir.composites import Attention, Conv
 from tilewright.ir.graph import Node
 from tilewright.ir.sizes import Size, Symbol, product
 from tilewright.passes.state.flow import Flow, Pair, branch_outputs
@@ -158,6 +159,8 @@ def _moved(node: Node, slot: int, place: Place) -> Place | None:
                 return None
             axis = index.op.axes[0] if isinstance(index.op, ops.Broadcast) else 0
         case ops.Pointwise() | ops.Concat() | ops.Pad() | ops.Slice() | ops.Gather() | ops.MatMul():
+            pass
+        case Attention() | WriteRows() if axis < node.rank - 2:
             pass
         case _ if operand.rank != node.rank or axis == node.rank - 1 or slot:
             return None
