@@ -7,7 +7,7 @@ and what it wants, and nothing is rewritten until `rebuild`.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import composites, ops, scaled
@@ -137,21 +137,7 @@ class Layouts:
         """Rewrites the graph. Each node is built once, so that nothing is computed twice."""
         rebuilt = Graph()
         built: dict[tuple[Node, Order], Node] = {}
-
-        def arranged(node: Node, order: Order, sources: Sources) -> Node:
-            if (node, order) in built:
-                return built[node, order]
-            if is_transparent(node):
-                x = arranged(node.operands[0], operand_order(node, order), node.sources)
-                if isinstance(node.op, ops.Broadcast):
-                    axes = tuple(sorted(places(node.op.axes, order)))
-                    spread = ops.Broadcast(permute(node.shape, order), axes)
-                    x = rebuilt.add(spread, [x], node.sources)
-            else:
-                own = self._result(node)
-                x = Builder(rebuilt, sources).transpose(built[node, own], places(order, own))
-            return built.setdefault((node, order), x)
-
+        arranged = partial(self._arranged, rebuilt, built)
         for node in self.nodes:
             if not is_transparent(node):
                 form = self.moved.get(node) or written_form(node)
@@ -161,7 +147,27 @@ class Layouts:
         rebuilt.outputs = [arranged(x, identity(x), x.sources) for x in self.graph.outputs]
         rebuilt.checks = self.graph.checks
         self.graph.become(rebuilt)
-        del arranged  # It refers to itself, and so would keep the old weights alive.
+
+    def _arranged(
+        self,
+        rebuilt: Graph,
+        built: dict[tuple[Node, Order], Node],
+        node: Node,
+        order: Order,
+        sources: Sources,
+    ) -> Node:
+        if (node, order) in built:
+            return built[node, order]
+        if is_transparent(node):
+            inner = operand_order(node, order)
+            x = self._arranged(rebuilt, built, node.operands[0], inner, node.sources)
+            if isinstance(node.op, ops.Broadcast):
+                axes = tuple(sorted(places(node.op.axes, order)))
+                x = rebuilt.add(ops.Broadcast(permute(node.shape, order), axes), [x], node.sources)
+        else:
+            own = self._result(node)
+            x = Builder(rebuilt, sources).transpose(built[node, own], places(order, own))
+        return built.setdefault((node, order), x)
 
 
 def _demands(reader: Node, form: Form | None) -> list[tuple[Node, Demand]]:
