@@ -196,6 +196,29 @@ def test_many_inputs_or_outputs_keep_their_values(kind, count, optimize):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
 
+@pytest.mark.parametrize("kind", ["split", "scales", "columns"])
+def test_outputs_that_differ_only_in_a_number_share_their_code(kind):
+    count = 40
+    names = [f"y{i}" for i in range(count)]
+    x = floats(np.arange(3 * count).reshape(3, count))
+    if kind == "split":
+        nodes = f"{', '.join(names)} = Split<axis = 1, num_outputs = {count}>(x)"
+        expected = np.split(x, count, 1)
+    elif kind == "scales":
+        step = "c{i} = Constant<value_float = {i}.5>() y{i} = Mul(x, c{i})"
+        nodes = " ".join(step.format(i=i) for i in range(count))
+        expected = [x * (i + 0.5) for i in range(count)]
+    else:
+        step = "c{i} = Constant<value_ints = [-{j}]>() y{i} = Gather<axis = 1>(x, c{i})"
+        nodes = " ".join(step.format(i=i, j=i + 1) for i in range(count))
+        expected = np.split(x, count, 1)[::-1]
+    outputs = ", ".join(f"float[?, ?] {name}" for name in names)
+    model = parse(f"(float[n, {count}] x) => ({outputs}) {{ {nodes} }}")
+    assert len(lower(read(model), Context(find_target("x86-64-avx2"))).module) == 2
+    for result, wanted in zip(run(model, {"x": x}), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 def test_numbers_stop_growing():
     size = Symbol("n")
     for _ in range(12):

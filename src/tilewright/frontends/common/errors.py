@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from tilewright.errors import Error
+from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
-from tilewright.ir.sizes import bounds
+from tilewright.ir.sizes import Shape, bounds, product
 
 MAX_BYTES = 1 << 56
 
@@ -31,5 +33,10 @@ def located(place: str, *malformed: type[Exception]) -> Iterator[None]:
 
 
 def require_storable(result: Node) -> None:
-    if bounds(result.type.nbytes)[0] >= MAX_BYTES:
+    if _least_bytes(result.dtype, result.shape) >= MAX_BYTES:
         raise Error(f"its result {result.type} is too large for any machine")
+
+
+@lru_cache(maxsize=1 << 10)
+def _least_bytes(dtype: DType, shape: Shape) -> float:
+    return bounds(product(shape) * dtype.itemsize)[0]

@@ -7,6 +7,7 @@ an array of its own, which refers to neither the parsed model nor another tensor
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -32,6 +33,7 @@ _IR_VERSION_TAG = b"\x08"
 """The first byte that every ONNX writer emits."""
 
 
+@cache
 def element_type(code: int) -> DType:
     expect(code != 0 and code in TensorProto.DataType.values(), f"{code} is no element type")
     dtype: DType = onnx.helper.tensor_dtype_to_np_dtype(code)

@@ -50,7 +50,7 @@ class WideBuilder(Builder):
                 halves.weights.add(result)
             return result
         narrow = [x for x in operands if x.dtype == F16]
-        if op == ops.Cast(F16):
+        if isinstance(op, ops.Cast) and op.dtype == F16:
             return self._cast_to_half(*operands)
         if not narrow and getattr(op, "dtype", F32) != F16:
             return super().emit(op, *operands)

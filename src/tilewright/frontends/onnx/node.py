@@ -151,8 +151,9 @@ class OnnxNode:
         if found is None:
             expect(default is not None, f"attribute '{name}' is missing")
             return default
-        wanted = AttributeProto.AttributeType.Name(kind)
-        expect(found.type == kind, f"attribute '{name}' is not of type {wanted}")
+        if found.type != kind:
+            wanted = AttributeProto.AttributeType.Name(kind)
+            raise Error(f"attribute '{name}' is not of type {wanted}")
         return onnx.helper.get_attribute_value(found)
 
     def integer(self, name: str, default: int | None = None) -> int:

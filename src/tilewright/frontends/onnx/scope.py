@@ -122,7 +122,7 @@ class GraphScope:
     def _build_all(self, nodes: Sequence[NodeProto]) -> None:
         self._producers = {name: node for node in nodes for name in node.output if name}
         for node in nodes:
-            if any(name in self._producers for name in node.output):
+            if not self._producers.keys().isdisjoint(node.output):
                 self._build(node)
 
     def _build(self, proto: NodeProto) -> None:
@@ -142,13 +142,14 @@ class GraphScope:
             node = OnnxNode(
                 name, proto.op_type, opset, inputs, proto.output, attributes, self, compounds
             )
-            results = self._results(proto, node)
+            b = self._builder(node)
+            results = self._results(b, proto, node)
             results = [results] if isinstance(results, Node | Compound) else results
             for position, output in enumerate(proto.output):
                 result = results[position] if position < len(results) else None
                 if isinstance(result, Node):
                     require_storable(result)
-                    self._values[output] = self._builder(node).shortened(result)
+                    self._values[output] = b.shortened(result)
                 elif result is not None:
                     self._values[output] = result
                 elif output:
@@ -170,7 +171,7 @@ class GraphScope:
             elif attribute.ref_attr_name in given:
                 yield attribute.name, given[attribute.ref_attr_name]
 
-    def _results(self, proto: NodeProto, node: OnnxNode) -> Values:
+    def _results(self, b: Builder, proto: NodeProto, node: OnnxNode) -> Values:
         found = self.definitions.find(proto, self.opsets)
         if isinstance(found, FunctionProto):
             return self._call(found, node, found.attribute_proto, self.credited)
@@ -180,7 +181,7 @@ class GraphScope:
             self.definitions.require_all(body.node, {**self.opsets, **opsets_of(body)})
             return self._call(body, node, defaults, node.name)
         assert found is not None
-        return run_on_strings(found, self._builder(node), node)
+        return run_on_strings(found, b, node)
 
     def _builder(self, node: OnnxNode) -> Builder:
         """The casts in a body of ONNX's are not the model's own."""

@@ -21,6 +21,8 @@ MEASURING = {"Equal", "Shape", "Size"}
 
 def run_on_strings(meaning: Operator, b: Builder, node: OnnxNode) -> Values:
     """`meaning(b, node)`, whether or not the node's operands are strings."""
+    if not node.compounds:
+        return meaning(b, node)
     texts = {i: x.codes for i, x in node.compounds.items() if isinstance(x, Text)}
     if texts and node.op_type == "Cast":
         if node.integer("to") != TensorProto.STRING:

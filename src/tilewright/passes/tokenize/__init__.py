@@ -6,6 +6,7 @@ absorb get kernels of their own. What is left is fused, from the outputs back, i
 
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
+from tilewright.passes.tokenize.families import share_code
 from tilewright.passes.tokenize.loops import group_loops
 from tilewright.passes.tokenize.outline import outline
 from tilewright.passes.tokenize.partition import Partition
@@ -23,3 +24,5 @@ def tokenize(graph: Graph, context: Context) -> None:
     absorb_scales(partition, context)
     group_loops(partition, context)
     graph.become(outline(partition))
+    if context.optimize:
+        share_code(graph)
