@@ -22,3 +22,5 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     ):
         output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert "of the NumPy interpreter" in output
+    check = "from tilewright.codegen.shelf import *; assert read_library(*LIBRARIES.iterdir())"
+    subprocess.run(["python", "-I", "-c", check], cwd=tmp_path, env=environment, check=True)

@@ -82,7 +82,7 @@ def compile_source(
         with compiling(origin.label):
             program = read(origin.source, options)
             versions.update(program.data_files)
-            return generate(program, options), versions
+            return generate(program, options, cache=bool(cache)), versions
 
     try:
         settings = f"{format_of(source)} {settings_of(options)}"

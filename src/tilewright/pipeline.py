@@ -7,7 +7,7 @@ legalize    vector IR on registers and tiles            vector/
 lower       LLVM IR, then object code                   codegen/
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TypeAlias
 
@@ -19,7 +19,7 @@ from tilewright.codegen.entry import ENTRY, emit_entry
 from tilewright.codegen.llvm import write_llvm
 from tilewright.codegen.machine import emit_assembly
 from tilewright.codegen.objects import Objects
-from tilewright.codegen.units import Units
+from tilewright.codegen.units import Collection, Listing, Units
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.origins import labels_of
@@ -44,9 +44,8 @@ from tilewright.passes.unify import unify_sizes
 from tilewright.progress import reached
 from tilewright.runtime.executable import Executable
 from tilewright.stopwatch import timed
-from tilewright.targets import Target
-from tilewright.vector.ir import Function, Module
-from tilewright.vector.lowering import lower_function
+from tilewright.vector.ir import Module
+from tilewright.vector.lowering import lower_module
 
 Pass: TypeAlias = Callable[[Program, Context], None]
 
@@ -124,42 +123,38 @@ class Compiled:
     With `consume`, the program gives up each weight once that is packed, so memory holds it once.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        context: Context,
-        legalize: Callable[[Function, Target], Function] = lower_function,
-        consume: bool = False,
-    ) -> None:
+    def __init__(self, program: Program, context: Context, consume: bool = False) -> None:
         self._consume = consume
         self.program, self.context, self.target = program, context, context.target
-        self._legalize, self.weights, self._units = legalize, Weights(), Units(self.target)
+        self.weights = Weights()
         with timed("bufferize"):
             self.schedule = bufferize(program.graph, self.weights, aliases=context.optimize)
         if context.verify:
             verify_schedule(self.schedule)
 
-    def _emit(self) -> Iterator[Function]:
-        """Each function as soon as it is finished. The entry is the last."""
-        yield from list(self._units.module.values())
-        if ENTRY not in self._units.module:
-            steps = list(self.schedule.launches())
-            for number, step in enumerate(steps, 1):
-                reached(f"kernel {number} of {len(steps)}")
-                with timed("emit", step.kernel.kind):
-                    functions = self._units.add(step)
-                yield from functions
-            with timed("emit entry"):
-                entry = emit_entry(self.program, self.schedule, self._units)
-            yield entry
+    def emit(self, collection: Collection) -> Units:
+        """Adds every function that the collection lacks. The entry is the last."""
+        units, steps = Units(self.target, collection), list(self.schedule.launches())
+        for number, step in enumerate(steps, 1):
+            reached(f"kernel {number} of {len(steps)}")
+            units.add(step)
+        with timed("emit entry"):
+            entry = emit_entry(self.program, self.schedule, units)
+        collection.add(entry, None)
+        return units
 
     @cached_property
+    def _listed(self) -> tuple[Module, Units]:
+        listing = Listing()
+        return listing.module, self.emit(listing)
+
+    @property
     def module(self) -> Module:
-        return {function.name: function for function in self._emit()}
+        return self._listed[0]
 
     @cached_property
     def legal(self) -> Module:
-        return {name: self._legalize(x, self.target) for name, x in self.module.items()}
+        return lower_module(self.module, self.target)
 
     @cached_property
     def llvm(self) -> str:
@@ -173,16 +168,15 @@ class Compiled:
     @cached_property
     def executable(self) -> Executable:
         """LLVM and NumPy release the GIL, so both work while Python emits the next unit."""
-        with Objects(self.target, self._legalize) as objects, Background[None]() as packer:
+        with Objects(self.target, self.context.cache) as objects, Background[None]() as packer:
             constants, jobs = self.weights.packing(self._consume)
             for job in jobs:
                 packer.submit(timed("weights")(job))
-            for function in self._emit():
-                objects.add(function)
+            launches = self.emit(objects).launches
             packer.results()
-            *units, code = objects.results()
+            codes = {name: unit.code for name, unit in objects.finish().items()}
         return Executable(
-            code=code,
+            code=codes.pop(ENTRY),
             entry=ENTRY,
             constants=tuple(constants),
             inputs=self.program.input_specs,
@@ -190,19 +184,16 @@ class Compiled:
             metadata=self.program.metadata,
             triple=self.target.triple,
             features=self.target.features,
-            units=tuple(units),
+            units=tuple(codes.values()),
             declared=self.program.declared and self.program.interface,
             guards=self.program.guards,
-            launches=tuple((x.name, labels_of(node.sources)) for node, x in self.launched),
+            launches=tuple((x.name, labels_of(s.node.sources)) for s, x in launches.items()),
         )
 
     @cached_property
     def launched(self) -> list[tuple[Node, Launch]]:
         """Each launch's node and unit, in the order of the launches' numbers."""
-        for step in self.schedule.launches():
-            if step not in self._units.launches:
-                self._units.add(step)
-        return [(step.node, launch) for step, launch in self._units.launches.items()]
+        return [(step.node, launch) for step, launch in self._listed[1].launches.items()]
 
 
 def lower(program: Program, context: Context, consume: bool = False) -> Compiled:

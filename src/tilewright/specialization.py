@@ -27,12 +27,14 @@ SMALL_INPUT = 256
 """In bytes. Such an input may hold axes or sizes, so a refusal is remembered with its values."""
 
 
-def generate(program: Program, options: Options, consume: bool = True) -> Executable:
+def generate(
+    program: Program, options: Options, consume: bool = True, cache: bool = False
+) -> Executable:
     """With `consume`, the program is left without its weights."""
     from tilewright.passes.context import Context
     from tilewright.pipeline import lower
 
-    return lower(program, Context.of(options), consume).executable
+    return lower(program, Context.of(options, cache), consume).executable
 
 
 def settings_of(options: Options) -> str:
@@ -109,7 +111,7 @@ class VariantBuilder:
 
         def compile() -> Executable:
             with compiling(subject):
-                return generate(program, self._options)
+                return generate(program, self._options, cache=self._cache is not None)
 
         if self._cache is None or self._fingerprint is None:
             return compile()

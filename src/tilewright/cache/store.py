@@ -99,12 +99,24 @@ class Store:
 
 
 @cache
+def source_digest() -> bytes:
+    """Of the package's Python files, wherever it is installed."""
+    package, digests = Path(__file__).parents[1], []
+    for folder, inner, names in os.walk(package):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        prefix = Path(folder).relative_to(package).as_posix()
+        for name in names:
+            if name.endswith(".py"):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    content = hashlib.blake2b(file.read()).digest()
+                digests.append(os.fsencode(f"{prefix}/{name}") + content)
+    return hashlib.sha256(b"".join(sorted(digests))).digest()
+
+
+@cache
 def _compiler_digest() -> bytes:
-    package = Path(__file__).parents[1]
-    digest = hashlib.sha256(repr([metadata.version(name) for name in _DEPENDENCIES]).encode())
-    for file in sorted(package.rglob("*.py")):
-        digest.update(bytes(file.relative_to(package)) + hashlib.sha256(file.read_bytes()).digest())
-    return digest.digest()
+    versions = repr([metadata.version(name) for name in _DEPENDENCIES])
+    return hashlib.sha256(versions.encode() + source_digest()).digest()
 
 
 def _require_trusted(path: Path, status: os.stat_result) -> None:

@@ -20,8 +20,9 @@ class Background(Generic[T]):
     def __exit__(self, *_: object) -> None:
         self._executor.shutdown(cancel_futures=True)
 
-    def submit(self, job: Callable[[], T]) -> None:
+    def submit(self, job: Callable[[], T]) -> Future[T]:
         self._futures.append(self._executor.submit(job))
+        return self._futures[-1]
 
     def results(self) -> list[T]:
         return [future.result() for future in self._futures]

@@ -23,8 +23,8 @@ ENTRY = "tilewright_entry"
 
 
 def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
-    """Adds it to the module of `units`, which hold every kernel of the schedule."""
-    b = SizeBuilder(units.module, ENTRY, [POINTER] * 4)
+    """`units` hold every kernel of the schedule."""
+    b = SizeBuilder({}, ENTRY, [POINTER] * 4)
     b.function.exported = b.function.cold = True
     context_address, weights, inputs, outputs = b.arguments
     context = RunContext(b, context_address, units.target.system, program.guards)

@@ -1,50 +1,64 @@
-"""Turns functions into object files, on several threads, while Python emits the next."""
+"""Gathers a model's object files: from the shelf, or from LLVM while Python emits the next."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 
 from tilewright.codegen.background import Background
 from tilewright.codegen.llvm import write_llvm
 from tilewright.codegen.machine import ParsedModule
+from tilewright.codegen.shelf import Shelf, UnitCode
 from tilewright.runtime.threads import usable_cpus
 from tilewright.stopwatch import timed
 from tilewright.targets import Target
 from tilewright.vector.ir import Function
+from tilewright.vector.lowering import lower_function
 
 MOST_THREADS = 4
 """More would wait for Python."""
 
-MOST_REMEMBERED = 64
 
-_latest: OrderedDict[tuple[str, Target], bytes] = OrderedDict()
-"""By their LLVM IR. Most models call the same few microkernels."""
+class Objects(Background[UnitCode]):
+    """A `Collection` of compiled functions."""
 
-
-class Objects(Background[bytes]):
-    def __init__(self, target: Target, legalize: Callable[[Function, Target], Function]) -> None:
+    def __init__(self, target: Target, cache: bool = False) -> None:
         super().__init__(min(usable_cpus(), MOST_THREADS))
-        self._target, self._legalize = target, legalize
+        self._target, self._shelf = target, Shelf(target, cache)
+        self._found: dict[str, UnitCode] = {}
+        self._made: dict[str, Future[UnitCode]] = {}
+        self._private: set[str] = set()
 
-    def add(self, function: Function) -> None:
+    def has(self, name: str) -> bool:
+        if name in self._found or name in self._made:
+            return True
+        unit = self._shelf.find(name)
+        if unit is None or not all(map(self.has, unit.needs)):
+            return False
+        self._found[name] = unit
+        return True
+
+    def launch_of(self, name: str) -> bytes:
+        return self._found[name].launch if self.has(name) and name in self._found else b""
+
+    def add(self, function: Function, needs: tuple[str, ...] | None, launch: bytes = b"") -> None:
         name = function.name
         with timed("legalize", name):
-            legal = replace(self._legalize(function, self._target), exported=True)
+            legal = replace(lower_function(function, self._target), exported=True)
         with timed("write", name):
-            key = write_llvm({name: legal}), self._target
-        if known := _latest.get(key):
-            self.submit(partial(bytes, known))
-            return
+            text = write_llvm({name: legal})
         # Not on the other threads: after each of its many short calls they would wait for the GIL.
         with timed("llvm parse", name):
-            module = ParsedModule(key[:1], self._target)
+            module = ParsedModule([text], self._target)
 
         @timed("llvm", name)
-        def emit() -> bytes:
-            code = _latest[key] = module.emit(cold=function.cold)
-            if len(_latest) > MOST_REMEMBERED:
-                _latest.popitem(last=False)
-            return code
+        def emit() -> UnitCode:
+            return UnitCode(module.emit(cold=function.cold), needs or (), launch)
 
-        self.submit(emit)
+        self._made[name] = self.submit(emit)
+        if needs is None:
+            self._private.add(name)
+
+    def finish(self) -> dict[str, UnitCode]:
+        """In an order that does not depend on where each came from."""
+        made = {name: future.result() for name, future in self._made.items()}
+        self._shelf.keep({name: x for name, x in made.items() if name not in self._private})
+        return dict(sorted({**self._found, **made}.items()))

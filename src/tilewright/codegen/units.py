@@ -1,13 +1,16 @@
 """Units: each distinct task function, and each routine that a kernel needs, is emitted once.
 
-Two kernels share a task function if they have one structure, whatever their sizes are called.
+Two kernels share a task function if they have one structure, whatever their sizes are called. Its
+name is a digest of that structure, so other models can share it too.
 """
 
 from __future__ import annotations
 
+import io
+import pickle
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import islice
+from typing import Any, Protocol
 
 from tilewright.bufferize import schedule
 from tilewright.ir import ops
@@ -16,25 +19,53 @@ from tilewright.ir.sizes import Atom, Expr, Size, Substitution, Symbol, atoms_in
 from tilewright.kernels import ARRANGED, EMITTERS
 from tilewright.kernels.launches import CallSite, Launch, pitch_symbol
 from tilewright.kernels.pointwise import has_own_code
+from tilewright.kernels.routines import Routine, structural_name
 from tilewright.kernels.task import Task
 from tilewright.passes.decompose import decompose_body
+from tilewright.stopwatch import timed
 from tilewright.targets import Target
 from tilewright.vector.ir import Function, Module
 
 
-class Units:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+class Collection(Protocol):
+    """Where a model's functions go."""
+
+    def has(self, name: str) -> bool:
+        """Whether it holds a function and all that this needs, or could find them elsewhere."""
+
+    def launch_of(self, name: str) -> bytes:
+        """What was added with a task function that it finds elsewhere, or else nothing."""
+
+    def add(self, function: Function, needs: tuple[str, ...] | None, launch: bytes = b"") -> None:
+        """`needs` is None for a function whose name means nothing outside the model."""
+
+
+class Listing:
+    """A `Collection` of functions in the vector IR, which finds nothing elsewhere."""
+
+    def __init__(self) -> None:
         self.module: Module = {}
+
+    def has(self, name: str) -> bool:
+        return name in self.module
+
+    def launch_of(self, name: str) -> bytes:
+        return b""
+
+    def add(self, function: Function, needs: tuple[str, ...] | None, launch: bytes = b"") -> None:
+        self.module[function.name] = function
+
+
+class Units:
+    def __init__(self, target: Target, collection: Collection) -> None:
+        self.target, self.collection = target, collection
         self.launches: dict[schedule.Launch, Launch] = {}
         """How to call the unit of each step, in terms of that step's own sizes."""
         self._emitted: dict[Hashable, tuple[Launch, list[Atom]]] = {}
         self._known: dict[Hashable, Launch] = {}
         """By structure and very sizes, which most layers of a model repeat."""
 
-    def add(self, step: schedule.Launch) -> list[Function]:
-        """Gives the functions that had to be emitted for it."""
-        count = len(self.module)
+    def add(self, step: schedule.Launch) -> None:
         row_axes = tuple(x.rows.axis if x.rows else 0 for x in step.results)
         pitches: dict[Atom, Size] = {
             pitch_symbol(i): x.rows.pitch for i, x in enumerate(step.results) if x.rows
@@ -45,29 +76,63 @@ class Units:
         exact = (operations, wiring, row_axes, *pitches.values())
         if exact not in self._known:
             anonymous, own_atoms = _without_names(operations)
-            key = (anonymous, wiring, row_axes)
+            key = (anonymous or operations, wiring, row_axes)
             if key not in self._emitted:
-                self._emitted[key] = self._emit(step.kernel, row_axes), own_atoms
+                portable = key if anonymous else None
+                self._emitted[key] = self._launch(step.kernel, row_axes, portable, own_atoms)
             launch, atoms = self._emitted[key]
             renamed = {old: new for old, new in zip(atoms, own_atoms, strict=True) if old != new}
             self._known[exact] = _with_sizes(launch, {**renamed, **pitches})
         self.launches[step] = self._known[exact]
-        return list(islice(self.module.values(), count, None))
 
-    def _emit(self, kernel: ops.Kernel, row_axes: tuple[int, ...]) -> Launch:
-        name, kind = f"{kernel.kind}_{len(self._emitted)}", type(kernel.description)
+    def _launch(
+        self, kernel: ops.Kernel, row_axes: tuple[int, ...], key: Hashable, atoms: list[Atom]
+    ) -> tuple[Launch, list[Atom]]:
+        """With the atoms that it is in terms of. `key` is None if no other model can share it."""
+        title, kind = f"{kernel.kind}_{len(self._emitted)}", type(kernel.description)
         if kind in ARRANGED:
-            site = CallSite(name, kernel.body, self.target, row_axes)
-            launch = ARRANGED[kind](site, kernel.description)
-        else:
+            with timed("arrange", title):
+                site = CallSite(title, kernel.body, self.target, row_axes)
+                launch = ARRANGED[kind](site, kernel.description)
+            self._require(launch.routines)
+            return launch, atoms
+        name = structural_name(kernel.kind, key) if key else title
+        if key and (stored := self.collection.launch_of(name)):
+            launch, atoms = pickle.loads(stored)
+            return replace(launch, name=title), atoms
+        with timed("emit", name):
             kernel = decompose_body(kernel, has_own_code)
-            task = Task(self.module, CallSite(name, kernel.body, self.target, row_axes))
+            task = Task({}, CallSite(name, kernel.body, self.target, row_axes))
             launch = EMITTERS[kind](task, kernel.description)
-        pending = launch.routines
-        while pending:
-            if (routine := pending.pop()).name not in self.module:
-                pending += routine.emit(self.module, self.target)
-        return launch
+        if key:
+            needs = tuple(routine.name for routine in launch.routines)
+            self.collection.add(task.b.function, needs, _pickled(launch, atoms))
+        else:
+            self.collection.add(task.b.function, None)
+        self._require(launch.routines)
+        return replace(launch, name=title), atoms
+
+    def _require(self, routines: Sequence[Routine]) -> None:
+        for routine in routines:
+            if not self.collection.has(routine.name):
+                module: Module = {}
+                with timed("emit", routine.name):
+                    callees = routine.emit(module, self.target)
+                self.collection.add(module[routine.name], tuple(x.name for x in callees))
+                self._require(callees)
+
+
+def _pickled(launch: Launch, atoms: list[Atom]) -> bytes:
+    """Routines become their names."""
+    closure = tuple(word.name if isinstance(word, Routine) else word for word in launch.closure)
+    file = io.BytesIO()
+    _SizePickler(file).dump((replace(launch, name="", closure=closure, callees=()), atoms))
+    return file.getvalue()
+
+
+class _SizePickler(pickle.Pickler):
+    def reducer_override(self, x: object) -> Any:
+        return (x.intern, x.parts) if isinstance(x, Expr) else NotImplemented
 
 
 def _structure(graph: Graph, anchors: Sequence[Node] = ()) -> tuple[tuple[Op, ...], Hashable]:
@@ -85,9 +150,9 @@ def _comparable(op: Op) -> Op:
 
 
 def _without_names(operations: tuple[Op, ...]) -> tuple[Hashable, list[Atom]]:
-    """A key in which each atom of a size is a number, and the atoms in that order."""
+    """A key in which each atom of a size is a number, if one is worth making, and those atoms."""
     if named_atoms(size for op in operations for size in op.sizes()):
-        return operations, []  # Each kernel would walk the whole chain of sizes before it.
+        return None, []  # Each kernel would walk the whole chain of sizes before it.
     names = _SizeNames()
     anonymous = tuple(op.map_sizes(names.anonymous) for op in operations)
     return (anonymous, *names.formulas), list(names.atoms)
@@ -115,9 +180,8 @@ class _SizeNames:
         return self._sizes[size]
 
     def _form(self, size: Size) -> Hashable:
-        return frozenset(
-            (tuple(sorted(self.atoms[x] for x in atoms)), n) for atoms, n in terms(size).items()
-        )
+        numbers = ((sorted(self.atoms[x] for x in atoms), n) for atoms, n in terms(size).items())
+        return tuple((*atoms, n) for atoms, n in sorted(numbers))
 
 
 def _with_sizes(launch: Launch, values: dict[Atom, Size]) -> Launch:

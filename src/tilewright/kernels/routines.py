@@ -14,6 +14,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, is_dataclass
+from enum import Enum
 from functools import cached_property
 from hashlib import blake2b
 from typing import ClassVar, NewType, TypeAlias
@@ -29,6 +30,8 @@ from tilewright.targets import Target
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Module, Operand, Type, Value
 from tilewright.vector.symbolic import SizeBuilder
+
+_SPELLED_IN_FULL = (str, int, float, Enum, np.dtype, np.generic, fn.Function, type)
 
 Slot = NewType("Slot", int)
 """The number of a word within a closure."""
@@ -80,8 +83,7 @@ class Routine:
     @cached_property
     def name(self) -> str:
         kind = re.sub("(?<=.)(?=[A-Z])", "_", type(self).__name__.lstrip("_")).lower()
-        text = " ".join(map(_spelling, _leaves(self)))
-        return f"{kind}_{blake2b(text.encode(), digest_size=8).hexdigest()}"
+        return structural_name(kind, self)
 
     def define(self, frame: Frame, arguments: Values) -> Value | None:
         """Writes the body, and gives its result if it has one."""
@@ -113,6 +115,12 @@ class ClosureRoutine(Routine):
         return frame, arguments
 
 
+def structural_name(kind: str, structure: object) -> str:
+    """It is the same in every process, and differs wherever the structure does."""
+    text = " ".join(map(_spelling, _leaves(structure)))
+    return f"{kind}_{blake2b(text.encode(errors='backslashreplace'), digest_size=8).hexdigest()}"
+
+
 def _leaves(value: object) -> Iterator[object]:
     """What a record holds, with marks where its parts begin and end."""
     if isinstance(value, tuple):
@@ -129,11 +137,14 @@ def _leaves(value: object) -> Iterator[object]:
 
 
 def _spelling(leaf: object) -> str:
+    """The text of any other kind of value may leave something out, or hold an address."""
     if isinstance(leaf, np.ndarray):
-        return f"{leaf.dtype}{leaf.shape}{leaf.tobytes().hex()}"
+        return f"{leaf.dtype}{leaf.shape}{blake2b(leaf.tobytes()).hexdigest()}"
     if isinstance(leaf, Expr):
-        return f"{leaf!r}{sorted(x.name for x in leaf.symbols if x.signed)}"
-    return repr(leaf)
+        return f"{leaf!r}{sorted((x.name, x.bounds) for x in leaf.symbols)}"
+    if leaf is None or isinstance(leaf, _SPELLED_IN_FULL):
+        return repr(leaf)
+    raise TypeError(f"a {type(leaf).__name__} cannot be part of a unit's name")
 
 
 @record

@@ -28,7 +28,9 @@ class Context:
     remarks: list[Remark] = field(default_factory=list)
     verify: bool = field(default_factory=lambda: os.environ.get("TILEWRIGHT_VERIFY", "0") != "0")
     """Whether to run the verifiers after each pass, and on the schedule."""
+    cache: bool = False
+    """Whether compiled units are shared with other models through the cache's folder."""
 
     @classmethod
-    def of(cls, options: Options) -> Self:
-        return cls(find_target(options.target), options.optimize, options.precision)
+    def of(cls, options: Options, cache: bool = False) -> Self:
+        return cls(find_target(options.target), options.optimize, options.precision, cache=cache)
