@@ -306,6 +306,39 @@ def test_an_empty_output_keeps_its_state_as_in_a_merged_decoder():
     assert y.tolist() == [[-3, -4, 3, 5], [-3, -4, 3, 6], [-1, -2, 1, 7]] and stream.length == 2
 
 
+def test_any_series_of_calls_matches_lists_of_arrays():
+    """One cache grows in place, and the other, which is transposed on its way, is replaced."""
+    source = parse("""(int16[n, s, 3] x, int16[n, p, 3] past_a, int16[3, q, n] past_b)
+        => (y, present_a, present_b) {
+        present_a = Concat<axis = 1>(past_a, x)
+        old = Transpose(past_b)
+        y = Concat<axis = 1>(old, x)
+        present_b = Transpose(y)
+    }""")
+    model, rng = tw.compile(source, state="auto"), np.random.default_rng(0)
+    streams, arrays = [model.stream()], [np.zeros((2, 0, 3), np.int16)]
+    for action in ["run", *rng.choice(["run", "run", "select", "truncate", "copy", "feed"], 300)]:
+        i, other = rng.integers(len(streams), size=2)
+        stream, (batch, length, _) = streams[i], arrays[i].shape
+        if action == "select":
+            stream.select(chosen := rng.integers(-batch, batch, rng.integers(1, 5)))
+            arrays[i] = arrays[i][chosen]
+        elif action == "truncate":
+            stream.truncate(kept := rng.integers(length + 1))
+            arrays[i] = arrays[i][:, :kept]
+        elif action == "copy":
+            streams, arrays = [*streams[-3:], stream.copy()], [*arrays[-3:], arrays[i]]
+        else:
+            fed, past = (streams[other].state(), other) if action == "feed" else ({}, i)
+            shape = len(arrays[past]), rng.choice([0, 1, 7, 300]), 3
+            x = rng.integers(1, 9999, shape, np.int16)
+            arrays[i] = np.concatenate([arrays[past], x], 1)
+            np.testing.assert_array_equal(stream.run({"x": x, **fed})["y"], arrays[i])
+        for stream, array in zip(streams, arrays, strict=True):
+            assert stream.length == array.shape[1]
+            np.testing.assert_array_equal(stream.state()["past_a"], array)
+
+
 def test_state_that_grows_at_two_rates_cannot_be_cut():
     source = parse("""(float[n] x, float[p] past_a, float[q] past_b) => (y, present_a, present_b) {
         y = Neg(x)
