@@ -38,6 +38,7 @@ def assert_is_the_probe(model):
 
 def test_a_model_survives_saving_and_pickling(path):
     assert_is_the_probe(load(str(path), threads=1))
+    assert_is_the_probe(load(path, mapped=True))
     assert_is_the_probe(pickle.loads(pickle.dumps(load(path))))
     assert [file.name for file in path.parent.iterdir()] == ["m.tw"]
 
