@@ -188,6 +188,7 @@ class Compiled:
             declared=self.program.declared and self.program.interface,
             guards=self.program.guards,
             launches=tuple((x.name, labels_of(s.node.sources)) for s, x in launches.items()),
+            mixtures=self.weights.mixtures,
         )
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_arm import NEON, SME, assert_emulates_right
-from tests.native import kinds_of, lowered
+from tests.native import assert_runs_right, kinds_of, lowered
 from tests.support import assert_close, program_of, random_array
 from tilewright.compiler import compile_program
 from tilewright.ir.builder import Builder
@@ -303,3 +303,22 @@ def test_filters_that_are_inputs_need_no_kernel_of_their_own(name):
     compiled = lowered(program_of(b, b.emit(case.op(), image, b.transpose(filters, [2, 3, 1, 0]))))
     assert kinds_of(compiled) == ["conv"]
     assert_close(Model(compiled.executable)(x, by_output), direct(case.op(), x, w))
+
+
+IMAGES = {
+    "every other channel": lambda b, x: b.slice(b.concat([x, x], -1), -1, 0, x.shape[-1], 2),
+    "one channel for all": lambda b, x: b.broadcast(b.sum(x, [3]), x.shape, [0, 1, 2]),
+    "generated": lambda b, x: b.cast(b.iota(x.shape, 2), F32),
+    "padded and then cut": lambda b, x: b.slice(b.pad(x, (0, 2, 0, 0), (0,) * 4), 1, 1, 7),
+    "padded in its channels": lambda b, x: b.pad(
+        b.slice(x, -1, 0, 2), (0, 1, 0, 1), (0, 0, 1, x.shape[-1] - 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EACH_KERNEL)
+@pytest.mark.parametrize("image", IMAGES)
+def test_images_whose_pixels_are_not_whole_in_memory(image, name):
+    case, b = CASES[name], Builder()
+    x = IMAGES[image](b, b.input(F32, case.image))
+    assert_runs_right(program_of(b, b.emit(case.op(), x, b.constant(operands(case)[1]))))

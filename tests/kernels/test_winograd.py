@@ -1,19 +1,20 @@
 """Winograd's method changes no answer: each output depends on its own window alone."""
 
+import pickle
 from functools import cache
 
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tests.kernels.test_convolution import CASES, TARGETS, Case, convolution, direct, operands
 from tests.native import kernels_of, lowered
-from tests.support import assert_close
 from tilewright.ir.dtypes import F32
 from tilewright.plans.winograd import Winograd
 from tilewright.runtime.model import Model
 
 TILED = {name: case for name, case in CASES.items() if name.startswith("winograd")}
-TILED["large filters"] = Case((1, 14, 13, 200), (3, 3, 200, 290), (1, 1))
+TILED["a ragged panel"] = Case((1, 14, 13, 200), (3, 3, 200, 290), (1, 1))
 TILED["few channels"] = Case((1, 18, 18, 32), (3, 3, 32, 32))
 
 
@@ -52,7 +53,7 @@ def test_a_wild_pixel_moves_nothing_outside_its_windows(name, target):
         assert_each_is_within_rounding(case, model, x, w)
 
 
-@pytest.mark.parametrize("name", ["winograd", "winograd, long", "large filters"])
+@pytest.mark.parametrize("name", ["winograd", "winograd, long", "a ragged panel"])
 def test_a_window_of_zeros_gives_zero(name):
     case, (x, w) = TILED[name], operands(TILED[name])
     x[:, x.shape[1] // 2 :] = 0
@@ -66,13 +67,14 @@ def test_inputs_that_would_overflow_only_in_the_transform():
     assert_each_is_within_rounding(case, model, np.sign(x) * np.float32(3e38), w * 1e-5)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_only_large_filters_are_transformed_as_they_are_used(target):
-    small, large = (trained(name, target)[1] for name in ("few channels", "large filters"))
-    assert isinstance(small.op, Winograd) and isinstance(large.op, Winograd)
-    assert (len(small.operands), len(large.operands)) == (4, 3)
-    case, (x, w) = TILED["large filters"], operands(TILED["large filters"])
-    assert_close(trained("large filters", target)[0](x), direct(case.op(), x, w))
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_file_holds_the_filters_once_and_gives_the_same_bits(tmp_path, mapped):
+    (x, w), model = operands(TILED["a ragged panel"]), trained("a ragged panel", "host")[0]
+    model.save(tmp_path / "m.tw")
+    assert (tmp_path / "m.tw").stat().st_size < 1.2 * w.nbytes
+    loaded = tw.load(tmp_path / "m.tw", mapped=mapped)
+    np.testing.assert_array_equal(loaded(x), model(x))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(loaded))(x), model(x))
 
 
 def test_one_output_channel():

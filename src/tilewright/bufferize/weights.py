@@ -9,8 +9,9 @@ from tilewright.bufferize.draining import Drain, trim_heap
 from tilewright.ir import ops
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Node
-from tilewright.ir.layouts import Pack
+from tilewright.ir.layouts import MixAndPack, Pack
 from tilewright.ir.sizes import ints
+from tilewright.runtime.derived import Mixture
 from tilewright.runtime.memory import Bytes, weights_buffers
 
 LARGE_MATRIX = 32 << 20
@@ -35,6 +36,16 @@ class Weights:
     @property
     def nbytes(self) -> int:
         return sum(map(_nbytes, self._nodes))
+
+    @property
+    def mixtures(self) -> tuple[Mixture, ...]:
+        """The constants that can be worked out from others."""
+        return tuple(
+            Mixture(number, self._numbers[key], ints(node.shape)[1], node.op.matrix)
+            for number, node in enumerate(self._nodes)
+            if isinstance(node.op, MixAndPack)
+            and (key := (Pack(node.op.width), _source(node))) in self._numbers
+        )
 
     def packing(self, consume: bool = False) -> tuple[list[Bytes], list[Callable[[], None]]]:
         """Empty memory for each constant, and the jobs that fill it in.

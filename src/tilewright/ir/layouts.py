@@ -8,6 +8,7 @@ from tilewright.ir.indexing import Index
 from tilewright.ir.ops import View
 from tilewright.ir.sizes import Shape, ceil_div, ints
 from tilewright.records import record
+from tilewright.runtime import derived
 
 
 @record
@@ -48,6 +49,21 @@ class Pack(Op):
         if rest:
             packed[..., whole, :, :rest] = x[..., -rest:]
             packed[..., whole, :, rest:] = 0
+
+
+@record(kw_only=True)
+class MixAndPack(Pack):
+    """Cuts f32 `[k, n]` into equal runs of rows, and packs their sums by each row of `matrix`."""
+
+    matrix: derived.Matrix
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,), (count, runs) = operands, np.shape(self.matrix)
+        return super().infer(TensorType(x.dtype, (count, x.shape[0] // runs, x.shape[1])))
+
+    def fill(self, packed: Array, x: Array) -> None:
+        plain = Pack(self.width).evaluate(x)
+        derived.mix(self.matrix, len(plain), plain.ravel(), packed.ravel())
 
 
 @record

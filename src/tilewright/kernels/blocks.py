@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.sizes import Size, Symbol, ceil_div, known_le, maximum, minimum, round_up
 from tilewright.records import record
 from tilewright.vector.symbolic import SizeBuilder
@@ -77,6 +78,12 @@ def fewest_tasks(pieces: Size, most: Size, fewest: Size) -> Blocks:
     return Blocks.even(
         pieces, maximum(needed, minimum(round_up(needed, THREADS), pieces // fewest))
     )
+
+
+def odd_lines(length: Size, dtype: DType) -> Size:
+    """A pitch of an odd number of cache lines, so that arrays fall into different sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return round_up(length, 2 * line) + line
 
 
 @contextmanager

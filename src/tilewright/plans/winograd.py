@@ -1,6 +1,5 @@
 """Winograd's method: a convolution by tiles, with fewer products than each tile has taps."""
 
-from dataclasses import field
 from functools import cache, reduce
 from math import prod
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite, Conv
 from tilewright.ir.dtypes import F32, Array
 from tilewright.ir.graph import Node, TensorType
-from tilewright.ir.layouts import Pack
 from tilewright.ir.ops import Windows
 from tilewright.ir.sizes import Shape, Size, ceil_div, minimum
 from tilewright.plans.products import Plan
 from tilewright.records import record
+from tilewright.runtime.derived import Matrix
 
 FEWEST_TILES, MOST_TILES = 16, 64
 """In a block of A."""
@@ -117,31 +116,18 @@ def rounding_gain(axis: Tiling) -> float:
     return float(np.sqrt((outputs @ (inputs.sum(1) * filters.sum(1))).max() / axis.taps))
 
 
-@record
-class TransformAndPack(Pack):
-    """Turns filters `[taps*inputs, outputs]` into panels for each position in a tile."""
-
-    axes: tuple[Tiling, ...] = field(kw_only=True)
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        (rows, outputs), (positions, taps) = operands[0].shape, self._matrix.shape
-        return super().infer(TensorType(F32, (positions, rows // taps, outputs)))
-
-    def fill(self, packed: Array, x: Array) -> None:
-        transformed = self._matrix.astype(F32) @ x.reshape(self._matrix.shape[1], -1)
-        super().fill(packed, transformed.reshape(len(packed), -1, x.shape[-1]))
-
-    @property
-    def _matrix(self) -> Array:
-        return reduce(np.kron, (transforms(axis).filter for axis in self.axes))
+def filter_transform(axes: tuple[Tiling, ...]) -> Matrix:
+    """For all axes at once: a row for each position in a tile, and a column for each tap."""
+    matrix = reduce(np.kron, (transforms(axis).filter for axis in axes))
+    return tuple(map(tuple, matrix.tolist()))
 
 
 @record
 class Winograd(Composite):
-    """`winograd(x, w, weights)` convolves `[n, *space, inputs]` with `[taps*inputs, outputs]`.
+    """`winograd(x, w, u, weights)` convolves `[n, *space, inputs]` with `[taps*inputs, outputs]`.
 
-    The kernel compares the sizes of outputs by `weights`, which has one for each packed column.
-    A fourth operand holds the transformed filters. Without it the kernel transforms them itself.
+    `u` holds the transformed filters, `[positions, inputs, outputs]`. The kernel compares the sizes
+    of outputs by `weights`, which has one for each packed column.
     """
 
     axes: tuple[Tiling, ...]

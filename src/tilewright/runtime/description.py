@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from tilewright.runtime.derived import Mixture
 from tilewright.runtime.dtypes import dtype_named
 from tilewright.runtime.edges import Edge
 from tilewright.runtime.executable import Interface, Port, Statement, TensorSpec
@@ -28,6 +29,7 @@ def decode(item: Any) -> Any:
         return TensorSpec(item["name"], dtype_named(item["dtype"]), tuple(item["shape"]))
     kinds = (
         Interface,
+        Mixture,
         Port,
         State,
         Room,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.errors import UnsupportedError
 from tilewright.records import record
+from tilewright.runtime.derived import Mixture
 from tilewright.runtime.edges import PLAIN, Edge
 from tilewright.runtime.guards import Guard, Value
 from tilewright.runtime.memory import Bytes
@@ -97,6 +98,8 @@ class Executable:
     """Only in files of formats 1 and 2: the entry takes the address of its one constant."""
     launches: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """For profiles: each one's kernel, and the parts of the model that it computes."""
+    mixtures: tuple[Mixture, ...] = ()
+    """The constants that a file leaves out."""
 
     @property
     def objects(self) -> tuple[bytes, ...]:

@@ -110,6 +110,8 @@ def chunks(compilation: Compilation) -> list[Chunk]:
 
 
 def _describe(executable: Executable, weights: WeightsArea) -> dict[str, Any]:
+    left_out = {mixture.number for mixture in executable.mixtures}
+    constants = enumerate(executable.constants)
     return {
         "features": sorted(executable.features),
         "entry": executable.entry,
@@ -118,7 +120,8 @@ def _describe(executable: Executable, weights: WeightsArea) -> dict[str, Any]:
         "outputs": encode(executable.outputs),
         "declared": encode(executable.declared),
         "guards": encode(executable.guards),
-        "constants": list(map(weights.extent, executable.constants)),
+        "constants": [(0, 0) if i in left_out else weights.extent(x) for i, x in constants],
+        "mixtures": encode(executable.mixtures),
         "indirect": not executable.takes_block,
         "launches": executable.launches,
     }
@@ -133,17 +136,25 @@ def _parse(whole: Bytes, label: str) -> Compilation:
     code_offset = _HEADER_SIZE + description_size
     code = io.BytesIO(data[code_offset : code_offset + code_size])
     weights = whole[weights_offset:]
+    mixed: dict[object, Bytes] = {}
 
     def variant(item: dict[str, Any]) -> Executable:
         """Version 1 has none of the entries that have a default here."""
         first, *units = map(code.read, item.get("objects", [code_size]))
         takes_block = not item.get("indirect", False)
         extents = [(0, weights.size)] if takes_block else item["constants"]
+        constants = [weights[at : at + size] for at, size in extents]
+        mixtures = decode(item.get("mixtures", []))
+        for x in mixtures:
+            if (key := (*extents[x.source], x.matrix)) not in mixed:
+                mixed[key] = x.of(constants[x.source])
+            constants[x.number] = mixed[key]
         return Executable(
             code=first,
             units=tuple(units),
             entry=item["entry"],
-            constants=tuple(weights[at : at + size] for at, size in extents),
+            constants=tuple(constants),
+            mixtures=mixtures,
             inputs=decode(item["inputs"]),
             outputs=decode(item["outputs"]),
             metadata=description["metadata"],

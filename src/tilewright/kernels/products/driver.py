@@ -7,8 +7,8 @@ A product may have several *parts*, whose results one sink combines: the gate an
 MLP, or the positions in a tile of Winograd's method.
 """
 
-from tilewright.ir.sizes import Size, maximum, minimum, round_up
-from tilewright.kernels.blocks import CACHE_LINE, Blocks
+from tilewright.ir.sizes import Size, maximum, minimum
+from tilewright.kernels.blocks import Blocks, odd_lines
 from tilewright.kernels.launches import CallSite, Work, Worker, is_last_of, poll
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.sources import Block
@@ -51,9 +51,7 @@ def walk(
     is_deep = minimum(steps - 1, 1)
     abreast = cuts.groups.size if b.pitch != 0 else 1
     area = maximum(cuts.most_rows * (1 + is_deep * (cuts.groups.size - 1)), abreast) * plan.width
-    # An odd number of cache lines apart, so that the parts fall into different sets.
-    line = CACHE_LINE // itemsize
-    pitch = round_up(area, 2 * line) + line
+    pitch = odd_lines(area, plan.sums)
 
     def axis(blocks: Blocks, count: Size) -> _Axis:
         return _Axis(*map(keep.size, (blocks.total, blocks.size, count)))

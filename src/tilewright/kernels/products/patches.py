@@ -13,6 +13,7 @@ from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.sizes import Size, bounds, ceil_div, known_le, maximum, minimum, product
+from tilewright.kernels import conversions
 from tilewright.kernels.blocks import pieces
 from tilewright.kernels.formulas import ANY_LENGTH
 from tilewright.kernels.products.sources import Block, Depth, Source, Staging
@@ -63,17 +64,20 @@ class StagedPatches(Source):
         b, op, inputs, dtype, stride = frame.b, self.windows, self.inputs, self.dtype, self.stride
         group, first_row, rows = map(b.name, arguments[1:4])
         columns, to = self.depth.span(frame, *arguments[4:]), frame.room(self.room)
-        image, step, width = Pixels(frame, self.image, dtype), op.strides[-1], op.counts[-1]
+        image, step, width = Pixels(frame, self.image), op.strides[-1], op.counts[-1]
         taps = op.window[-1] if self.is_dense else 1
         run, size = taps * inputs, self.image.sides[-1]
+
+        def converted(value: Value) -> Value:
+            return value if self.image.dtype == dtype else conversions.cast(b, value, dtype)
+
         with (
             pieces(b, (first_row, rows), width) as (line, first, stop),
             pieces(b, columns, run) as (number, low, high),
         ):
             pixel = tuple(map(b.let, unflatten(line, (ANY_LENGTH, *op.counts[:-1]))))
             tap = tuple(map(b.let, unflatten(number * taps, op.window)))
-            corner = op.source_index((*pixel, 0, *tap, group * inputs), ())
-            *outer, origin, channel = image.unpadded(corner)
+            *outer, origin = image.unpadded(op.source_index((*pixel, 0, *tap), ()))
             base = b.at(to, (line * width - first_row) * stride + number * run - columns[0], dtype)
 
             def write(x: Size, low: Size, high: Size, element: Callable[[Size], Value]) -> None:
@@ -81,16 +85,17 @@ class StagedPatches(Source):
                 _cover(frame, low, high, run, lambda j: store(element(j), row, j, dtype))
 
             def read(x: Size, j: Size) -> Value:
-                return image.read((*outer, origin + x * step, channel + j))
+                start = image.address((*outer, origin + x * step))
+                return converted(frame.elements.load(start, group * inputs + j, self.image.dtype))
 
             # The pixels whose run is all inside the image.
-            in_line = image.holds(enumerate(outer[1:]))
+            in_line = image.holds(outer[1:])
             begin = b.let(minimum(maximum(ceil_div(-origin, step), first), stop))
             beyond = maximum(minimum((size - taps - origin) // step + 1, stop), begin)
             end = b.name(b.select(in_line, b.size(beyond), b.size(begin)))
             with b.each(stop - (end - begin), first) as i:
                 x = b.name(b.select(b.size(i) < b.size(begin), b.size(i), b.size(i + end - begin)))
-                write(x, low, high, lambda _: image.fill)
+                write(x, low, high, lambda _: converted(image.fill))
                 if taps != 1:
                     with b.when(in_line):
                         start = origin + x * step

@@ -1,16 +1,11 @@
-"""The arithmetic of Winograd's transforms, along one axis of a tile at a time."""
+"""The arithmetic of Winograd's transforms."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from math import prod
 
-import numpy as np
-
-from tilewright.ir.dtypes import F32
-from tilewright.ir.indexing import Index, flatten, unflatten
-from tilewright.ir.sizes import Shape, Size, product
-from tilewright.kernels.routines import Frame
 from tilewright.plans.winograd import Tiling, transforms
-from tilewright.records import record
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Value
 
@@ -29,17 +24,23 @@ def of_products(b: Builder, axis: Tiling, line: Values) -> Values:
     return [_in_groups(b, row, line, map(abs, row)) for row in transforms(axis).output.tolist()]
 
 
-def of_filter(b: Builder, axes: Sequence[Tiling], taps: Values) -> Values:
-    """Along all axes. The taps, and the positions, are in row-major order."""
+def of_tile(
+    b: Builder,
+    transform: Transform,
+    axes: Sequence[Tiling],
+    sides: Sequence[int],
+    read: Callable[[int], Value],
+) -> Iterator[tuple[int, Value]]:
+    """Along all axes, the last first. It reads and gives elements by their row-major numbers."""
     if not axes:
-        return taps
-    axis, parts = axes[0], np.array(taps, object).reshape(axes[0].taps, -1)
-    parities = [i // axis.stride % 2 for i in range(axis.taps)]
-    return [
-        value
-        for row in transforms(axis).filter.tolist()
-        for value in of_filter(b, axes[1:], [_in_groups(b, row, x, parities) for x in parts.T])
-    ]
+        yield 0, read(0)
+        return
+    starts = range(0, prod(sides), prod(sides[1:]))
+    readers = (partial(lambda start, i: read(start + i), start) for start in starts)
+    lines = [dict(of_tile(b, transform, axes[1:], sides[1:], x)) for x in readers]
+    for j in lines[0]:
+        for i, value in enumerate(transform(b, axes[0], [line[j] for line in lines])):
+            yield i * len(lines[0]) + j, value
 
 
 def _in_groups(
@@ -63,13 +64,14 @@ def _factored(b: Builder, terms: Sequence[Term]) -> Term:
 
 
 def sum_each(b: Builder, vectors: Values) -> Value:
-    """Lane `i` is the sum of vector `i`. There is a power of two of them."""
+    """Lane `i` is the sum of vector `i`. Further lanes, up to a power of two, repeat the first."""
 
     def halved(x: Value, y: Value, lanes: int) -> Value:
         evens, odds = (b.shuffle(x, y, range(start, 2 * lanes, 2)) for start in (0, 1))
         return evens + odds
 
-    count = len(vectors)
+    count = 1 << (len(vectors) - 1).bit_length()
+    vectors = [*vectors, *[vectors[0]] * (count - len(vectors))]
     while len(vectors) > 1:
         (lanes,), pairs = vectors[0].type.shape, zip(vectors[::2], vectors[1::2], strict=True)
         is_summed = lanes * len(vectors) == count
@@ -81,42 +83,3 @@ def sum_each(b: Builder, vectors: Values) -> Value:
     while total.type.shape[0] > count:
         total = halved(total, total, total.type.shape[0] // 2)
     return total
-
-
-@record
-class Planes:
-    """One tile in scratch memory: a row of channels for each position, `pitch` elements apart."""
-
-    frame: Frame
-    address: Value
-    pitch: Size
-    axes: tuple[Tiling, ...]
-
-    @property
-    def sides(self) -> Shape:
-        return tuple(axis.positions for axis in self.axes)
-
-    def load(self, position: Index, channel: Size) -> Value:
-        return self.frame.elements.load(self.address, self._offset(position, channel), F32)
-
-    def store(self, position: Index, channel: Size, value: Value) -> None:
-        self.frame.elements.store(value, self.address, self._offset(position, channel), F32)
-
-    def _offset(self, position: Index, channel: Size) -> Size:
-        return flatten(position, self.sides) * self.pitch + channel
-
-    def transform(self, transform: Transform, in_use: Sequence[int], channels: Size) -> None:
-        """In place, along the last of the first axes, of which so many positions are `in_use`."""
-        b, at = self.frame.b, len(in_use) - 1
-        others = (*in_use[:at], *self.sides[at + 1 :])
-        with b.each(product(others)) as j:
-            index = unflatten(j, others)
-
-            def visit(channel: Size) -> None:
-                line = [
-                    self.load((*index[:at], i, *index[at:]), channel) for i in range(in_use[at])
-                ]
-                for i, value in enumerate(transform(b, self.axes[at], line)):
-                    self.store((*index[:at], i, *index[at:]), channel, value)
-
-            self.frame.elements.across(channels, visit)

@@ -7,17 +7,17 @@ The transforms mix all of a tile's pixels, so a huge one would drown the outputs
 windows. The sink sees that in the sizes of the outputs, and has the small ones summed directly.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from math import prod
 
 from tilewright.ir.convolution import Patches
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F32, I32, I64
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
 from tilewright.ir.kernels import WinogradKernel
-from tilewright.ir.sizes import Shape, Size, ceil_div, ints, maximum, minimum, product, round_up
-from tilewright.kernels.blocks import CACHE_LINE, THREADS, Blocks, fewest_tasks
+from tilewright.ir.sizes import Shape, Size, ceil_div, ints, maximum, minimum, product
+from tilewright.kernels.blocks import THREADS, Blocks, Span, fewest_tasks, odd_lines
 from tilewright.kernels.formulas import ANY_LENGTH, Formula, formula_of
 from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Alignment, Matrix, Strided
@@ -26,14 +26,13 @@ from tilewright.kernels.products.driver import Cuts, walk
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Source, Staging, in_place
-from tilewright.kernels.products.transforms import Planes
 from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame, Slot
 from tilewright.kernels.sinks import Epilogue, Sink
-from tilewright.kernels.windows.images import Image, Pixels, Reader
+from tilewright.kernels.windows.images import Image, Pixels, listed, table_line
 from tilewright.plans.winograd import FEWEST_TILES, Tiling, Winograd
 from tilewright.records import record
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import INDEX, POINTER, Type, Value
+from tilewright.vector.ir import INDEX, POINTER, Value
 
 WIDEST_RANGE = 8
 """An output keeps Winograd's result if it is no more than so many times smaller than the largest
@@ -47,12 +46,12 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     tiles, most = node.shape[0] * product(layer.grid), plan.rows
     # Each block reads all of the weights, and each group of panels repeats the transform.
     rows, panels = fewest_tasks(tiles, most, FEWEST_TILES), ceil_div(node.shape[-1], plan.width)
-    wanted = maximum(ceil_div(THREADS, maximum(rows.count, 1)), ceil_div(panels, plan.panels))
-    depth = Blocks.even(layer.inputs, ceil_div(layer.inputs, plan.depth), lanes)
+    wanted = ceil_div(THREADS, maximum(rows.count, 1))
+    depth = Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], Blocks.even(panels, wanted), depth)
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width
     parts = node.op.positions
-    closures = layer.tiles(cuts), layer.filters(cuts), layer.sink()
+    closures = layer.tiles(cuts), layer.filters(), layer.sink()
     return site.launch(walk(site, plan, cuts, parts, *closures, parts * streamed // lanes))
 
 
@@ -72,41 +71,30 @@ class _Grid:
 class _Layer:
     def __init__(self, site: CallSite, node: Node, op: Winograd) -> None:
         self.site, self.node, self.op, self.plan = site, node, op, op.plan
-        self.image, filters, self.weights, *transformed = node.operands
-        (self.taps,), self.transformed = filters.operands, [x.operands[0] for x in transformed]
+        self.image, taps, transformed, self.weights = node.operands
+        (self.taps,), (self.transformed,) = taps.operands, transformed.operands
         (self.inputs,) = ints(self.image.shape[-1:])
         self.grid = tuple(map(Tiling.count, op.axes, node.shape[1:-1]))
 
     def _grid(self, keep: Captures) -> _Grid:
         return _Grid(self.op.axes, tuple(map(keep.size, self.grid)))
 
-    def _planes(self, keep: Captures, area: Size) -> tuple[Size, Size, Size]:
-        """The bytes from one to the next, and the routine's names for their room and pitch."""
-        line = CACHE_LINE // F32.itemsize
-        pitch = round_up(area, 2 * line) + line
-        room = self.site.reserve(F32, self.op.positions * pitch)
-        return pitch * F32.itemsize, keep.size(room), keep.size(pitch)
-
     def tiles(self, cuts: Cuts) -> Block:
         keep, row = Captures(), minimum(self.inputs, cuts.depth.size)
-        channels = Alignment.of(self.inputs, cuts.depth.size, self.site.target.lanes(F32))
-        apart, room, pitch = self._planes(keep, cuts.most_rows * row)
-        image = Image.of(self.site, keep, self.image)
-        routine = TransformTiles(self._grid(keep), image, channels, room, pitch, keep.size(row))
-        return Block(keep.close(routine), row, pitch=apart)
+        pitch = odd_lines(cuts.most_rows * row, F32)
+        routine = TransformTiles(
+            grid=self._grid(keep),
+            image=Image.of(self.site, keep, self.image),
+            channels=Alignment.of(self.inputs, cuts.depth.size, self.site.target.lanes(F32)),
+            room=keep.size(self.site.reserve(F32, self.op.positions * pitch)),
+            pitch=keep.size(pitch),
+            row=keep.size(row),
+        )
+        return Block(keep.close(routine), row, pitch=pitch * F32.itemsize)
 
-    def filters(self, cuts: Cuts) -> Block:
-        site, width, keep = self.site, self.plan.width, Captures()
-        if self.transformed:
-            (panels,) = self.transformed
-            layout, part = Strided(panels, 0, self.inputs, width), product(panels.shape[1:])
-            return Block(in_place(site, 0, layout, 1, part))
-        _, *planes = self._planes(keep, cuts.depth.size * width)
-        sizes = map(keep.size, (self.inputs, width))
-        return Block(keep.close(TransformFilters(self.op.axes, self._taps(keep), *sizes, *planes)))
-
-    def _taps(self, keep: Captures) -> Slot:
-        return keep.word(self.site.inputs[self.taps])
+    def filters(self) -> Block:
+        layout = Strided(self.transformed, 0, self.inputs, self.plan.width)
+        return Block(in_place(self.site, 0, layout, 1, product(self.transformed.shape[1:])))
 
     def sink(self) -> Closure:
         site, node, width, keep = self.site, self.node, self.plan.width, Captures()
@@ -129,7 +117,8 @@ class _Layer:
         staging = Staging(site, plan, rows, length, Alignment(1, 1))
         a = patches_source(staging, patches, self.image)
         closures = a.source, multiplier(site, plan, a, Block(()), rows)
-        routine = SumDirectly(self._taps(keep), keep.size(length), *map(keep.closure, closures))
+        taps = keep.word(site.inputs[self.taps])
+        routine = SumDirectly(taps, keep.size(length), *map(keep.closure, closures))
         return keep.close(routine)
 
 
@@ -143,80 +132,34 @@ class TransformTiles(Source):
     row: Size
 
     def define(self, frame: Frame, arguments: Values) -> Value:
-        b, image, room = frame.b, Pixels(frame, self.image, F32), frame.room(self.room)
-        (first, count), channels = (
-            map(b.name, arguments[2:4]),
-            self.channels.span(b, *arguments[4:]),
+        b, image, room, axes = (
+            frame.b,
+            Pixels(frame, self.image),
+            frame.room(self.room),
+            self.grid.axes,
         )
+        first, count = map(b.name, arguments[2:4])
+        _, channels = self.channels.span(b, *arguments[4:])
+        *lines, span = spans = [axis.span for axis in axes]
+        (apart,) = ints([table_line(span)])
+        table = b.reserve(prod(lines) * apart * I64.itemsize)
+        image.fill_blank((0, channels))
         with b.each(count) as i:
-            planes = Planes(frame, b.at(room, i * self.row, F32), self.pitch, self.grid.axes)
-            self._tile(frame, image, self.grid.corner(frame, first + i), planes, *channels)
+            item, *outputs = self.grid.corner(frame, first + i)
+            with b.each(prod(lines)) as line:
+                steps = zip(axes, outputs, (*unflatten(line, (*lines,)), 0), strict=True)
+                pixel = item, *(at * x.stride + n * x.dilation for x, at, n in steps)
+                image.locate(b.at(table, line * apart, I64), pixel, axes[-1].dilation, span)
+
+            def visit(c: Size) -> None:
+                def read(number: int) -> Value:
+                    return listed(frame, table, number // span * apart + number % span, c, F32)
+
+                for at, value in transforms.of_tile(b, transforms.of_inputs, axes, spans, read):
+                    frame.elements.store(value, room, at * self.pitch + i * self.row + c, F32)
+
+            frame.elements.across(channels, visit)
         return room
-
-    def _tile(
-        self, frame: Frame, image: Pixels, corner: Index, planes: Planes, first: Size, count: Size
-    ) -> None:
-        """Each line on its way from the image, and then the other axes in place."""
-        b, axes, (item, *outputs) = frame.b, self.grid.axes, corner
-        spans = tuple(axis.span for axis in axes)
-        with b.each(product(spans[:-1])) as i:
-            line = unflatten(i, spans[:-1])
-
-            def pixel(j: Size, channel: Size = 0) -> Index:
-                steps = zip(axes, outputs, (*line, j), strict=True)
-                return item, *(at * x.stride + n * x.dilation for x, at, n in steps), channel
-
-            def transform_line(read: Reader) -> tuple[()]:
-                def visit(c: Size) -> None:
-                    values = [read(pixel(j, first + c)) for j in range(spans[-1])]
-                    for j, value in enumerate(transforms.of_inputs(b, axes[-1], values)):
-                        planes.store((*line, j), c, value)
-
-                frame.elements.across(count, visit)
-                return ()
-
-            image.between(pixel(0), pixel(spans[-1] - 1), transform_line)
-        for at in reversed(range(len(axes) - 1)):
-            planes.transform(transforms.of_inputs, spans[: at + 1], count)
-
-
-@record
-class TransformFilters(Source):
-    """For filters so large that transforming them takes less time than fetching the result.
-
-    It does all the positions of a panel when it is asked for the first.
-    """
-
-    axes: tuple[Tiling, ...]
-    taps: Slot
-    inputs: Size
-    width: Size
-    room: Size
-    pitch: Size
-
-    def define(self, frame: Frame, arguments: Values) -> Value:
-        b, elements, window = frame.b, frame.elements, tuple(axis.taps for axis in self.axes)
-        position, _, column, _, first, steps = map(b.name, arguments)
-        taps, tap_pitch = product(window), self.inputs * self.width
-        start = column * self.inputs * taps + first * self.width
-        panel, room = b.at(frame.word(self.taps, POINTER), start, F32), frame.room(self.room)
-        planes = Planes(frame, room, self.pitch, self.axes)
-
-        def visit(i: Size) -> None:
-            values = [
-                elements.load(panel, tap * tap_pitch + i, F32) for tap in range(ints([taps])[0])
-            ]
-            for number, value in enumerate(transforms.of_filter(b, self.axes, values)):
-                elements.store(value, room, number * self.pitch + i, F32)
-
-        with b.when(b.size(position) < 1):
-            lanes = elements.width
-            elements.across(lanes * b.let(steps * self.width // lanes), visit)
-        # Each position prefetches a tap of the next panel.
-        ahead = (taps + position * taps // product(planes.sides)) * tap_pitch
-        return b.select(
-            b.size(steps) > 0, b.at(room, position * self.pitch, F32), b.at(panel, ahead, F32)
-        )
 
 
 @record
@@ -230,89 +173,59 @@ class TransformResults(Sink):
     sink: Slot
 
     def define(self, frame: Frame, arguments: Values) -> None:
-        b, lanes, axes = frame.b, frame.elements.width, self.grid.axes
-        (first, count), totals = map(b.name, arguments[1:3]), arguments[5]
-        width, pitch = lanes * b.let(b.name(arguments[6]) // lanes), b.name(arguments[7])
-        weights, column = self.weights.nodes(frame)[-1], lanes * b.name(arguments[3] / lanes)
-
-        def weight(c: Size) -> Value:
-            return frame.elements.value(weights, (column + c,))
-
+        b, elements, axes, room = frame.b, frame.elements, self.grid.axes, frame.room(self.room)
+        first, count, pitch = map(b.name, (*arguments[1:3], arguments[7]))
+        column, width = (elements.width * b.name(arguments[i] / elements.width) for i in (3, 6))
+        weights, sides = self.weights.nodes(frame)[-1], [axis.positions for axis in axes]
         with b.each(count) as i:
-            planes = Planes(frame, b.at(totals, i * width, F32), pitch, axes)
-            for at in range(len(axes) - 1):
-                before = *(axis.tile for axis in axes[:at]), axes[at].positions
-                planes.transform(transforms.of_products, before, width)
-            sizes, largest = self._last_axis(frame, planes, width, weight)
+
+            def transform(c: Size) -> None:
+                def read(position: int) -> Value:
+                    return elements.load(arguments[5], position * pitch + i * width + c, F32)
+
+                for at, value in transforms.of_tile(b, transforms.of_products, axes, sides, read):
+                    elements.store(value, room, at * width + c, F32)
+
+            def measure(c: Size, sums: Values) -> Values:
+                weight = elements.value(weights, (column + c,))
+                outputs = (elements.load(room, at * width + c, F32) for at in range(len(sums)))
+                return [b.fma(abs(x), weight, y) for x, y in zip(outputs, sums, strict=True)]
+
+            elements.across(width, transform)
+            zeros = [elements.filled(0, F32, elements.width)] * prod(axis.tile for axis in axes)
+            sizes = transforms.sum_each(
+                b, elements.fold_across(width, elements.width, zeros, measure)
+            )
+            # A difference, so that infinities fail too.
+            margins = b.fma(sizes, WIDEST_RANGE, -b.combine_lanes(sizes, b.max))
             corner = self.grid.corner(frame, first + i)
-            self._finish(frame, corner, sizes, largest, arguments[3], arguments[4], width)
-
-    @property
-    def _lines(self) -> Shape:
-        return tuple(axis.tile for axis in self.grid.axes[:-1])
-
-    @property
-    def _line_sizes(self) -> Type:
-        return Type(F32, (1 << (self.grid.axes[-1].tile - 1).bit_length(),))
-
-    def _last_axis(
-        self, frame: Frame, planes: Planes, width: Size, weight: Callable[[Size], Value]
-    ) -> tuple[Value, Value]:
-        """Leaves the tile in `room`. Gives where the size of each output is, and the largest."""
-        b, elements, last = frame.b, frame.elements, self.grid.axes[-1]
-        (count,), (held,) = ints([product(self._lines)]), self._line_sizes.shape
-        sizes, room = b.reserve(count * held * F32.itemsize), frame.room(self.room)
-
-        def transform_line(number: Size, largest: Values) -> Values:
-            line = unflatten(number, self._lines)
-
-            def visit(c: Size, sums: Values) -> Values:
-                products = [planes.load((*line, j), c) for j in range(last.positions)]
-                outputs = transforms.of_products(b, last, products)
-                for j, value in enumerate(outputs):
-                    elements.store(value, room, (number * last.tile + j) * width + c, F32)
-                return [b.fma(abs(x), weight(c), y) for x, y in zip(outputs, sums, strict=True)]
-
-            zeros = [elements.filled(0, F32, elements.width)] * last.tile
-            sums = elements.fold_across(width, elements.width, zeros, visit)
-            own = transforms.sum_each(b, [*sums, *[sums[0]] * (held - last.tile)])
-            b.store(own, b.at(sizes, number * held, F32))
-            return [b.max(own, largest[0])]
-
-        (largest,) = b.fold_each(count, [b.constant(0, self._line_sizes)], transform_line)
-        return sizes, b.combine_lanes(largest, b.max)
+            self._finish(frame, corner, margins, (column, b.name(arguments[4])), width)
 
     def _finish(
-        self,
-        frame: Frame,
-        corner: Index,
-        sizes: Value,
-        largest: Value,
-        column: Value,
-        columns: Value,
-        width: Size,
+        self, frame: Frame, corner: Index, margins: Value, columns: Span, width: Size
     ) -> None:
-        b, axes, (item, *firsts), type = frame.b, self.grid.axes, corner, self._line_sizes
+        """Line by line. An output is sound if its margin is at least 0."""
+        b, axes, (item, *firsts) = frame.b, self.grid.axes, corner
         *counts, length = (
             b.let(minimum(ceil_div(side - first, axis.dilation), axis.tile))
             for axis, side, first in zip(axes, self.sides, firsts, strict=True)
         )
-        exists = b.convert(b.step(type.shape[0]), F32) < b.convert(b.size(length), F32)
+        is_spoilt = ~(margins >= 0)
+        any_spoilt, places = b.any(is_spoilt), b.convert(b.step(margins.type.shape[0]), I32)
         with ExitStack() as loops:
             line = tuple(loops.enter_context(b.each(count)) for count in counts)
             steps = zip(axes, firsts, (*line, 0), strict=True)
             pixel = b.let(flatten(tuple(at + n * x.dilation for x, at, n in steps), self.sides))
-            number = flatten(line, self._lines)
-            block = b.at(frame.room(self.room), number * axes[-1].tile * width, F32)
-            own = b.load(type, b.at(sizes, number * type.shape[0], F32))
-            # As a difference, so that infinities fail too.
-            is_sound = b.fma(own, WIDEST_RANGE, -largest) >= 0
-            with b.when(b.any(exists & ~is_sound)):
-                row, apart = item * product(self.sides) + pixel, axes[-1].dilation
-                with b.each(1 if apart == 1 else length) as j:
-                    rows = row + j * apart, length if apart == 1 else 1
-                    frame.invoke(self.direct, *rows, column, b.at(block, j * width, F32))
-            frame.invoke(self.sink, item, pixel, length, column, columns, block, width, 0)
+            start = flatten((*line, 0), tuple(axis.tile for axis in axes))
+            block = b.at(frame.room(self.room), start * width, F32)
+            with b.when(any_spoilt):
+                low, high = (b.convert(b.size(x), I32) for x in (start, start + length))
+                with b.when(b.any(is_spoilt & (places >= low) & (places < high))):
+                    row, apart = item * product(self.sides) + pixel, axes[-1].dilation
+                    with b.each(1 if apart == 1 else length) as j:
+                        rows = row + j * apart, length if apart == 1 else 1
+                        frame.invoke(self.direct, *rows, columns[0], b.at(block, j * width, F32))
+            frame.invoke(self.sink, item, pixel, length, *columns, block, width, 0)
 
 
 @record

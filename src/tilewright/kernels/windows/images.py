@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 
 from tilewright.ir import ops
-from tilewright.ir.access import only_reshapes
-from tilewright.ir.dtypes import U64, DType, working_type
+from tilewright.ir.access import only_reshapes, through_views
+from tilewright.ir.dtypes import I64, U64, DType, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten
-from tilewright.ir.sizes import Shape, Size
-from tilewright.kernels import conversions
-from tilewright.kernels.formulas import ANY_LENGTH, Formula, Tracer, formula_of
+from tilewright.ir.sizes import Shape, Size, ceil_div, round_up
+from tilewright.kernels.blocks import Span
+from tilewright.kernels.formulas import ANY_LENGTH, Formula, Tracer, at_index, formula_of
 from tilewright.kernels.launches import CallSite
-from tilewright.kernels.routines import Captures, Frame
+from tilewright.kernels.routines import Captures, Frame, Slot
 from tilewright.records import record
-from tilewright.vector.builder import Values
-from tilewright.vector.ir import Type, Value
+from tilewright.vector.ir import POINTER, Type, Value
 
-Reader = Callable[[Index], Value]
+LOCATED_AT_ONCE = 8
 
 
 def without_padding(node: Node) -> Node:
@@ -33,16 +32,29 @@ def dense_input(node: Node) -> Node | None:
     return node if isinstance(node.op, ops.Input) else None
 
 
+def table_line(pixels: Size) -> Size:
+    """How many addresses `Pixels.locate` writes for so many pixels."""
+    return round_up(pixels, LOCATED_AT_ONCE)
+
+
 @record
 class Image:
-    """`[n, *space, channels]`, surrounded by `fill` as far as anyone looks."""
+    """`[n, *space, channels]`, surrounded by `fill` as far as anyone looks.
 
-    data: Formula
-    fill: Formula | None
-    """None stands for 0."""
+    Tokenization has seen to it that the channels of each pixel lie side by side in memory.
+    """
+
+    address: Slot
+    dtype: DType
+    offset: Size
+    """Of a pixel."""
     sides: Shape
     before: Shape
     """The padding at the start of each axis of space."""
+    fill: Formula | None
+    """None stands for 0."""
+    blank: Size
+    """Room for one pixel of `fill`."""
 
     @staticmethod
     def of(site: CallSite, keep: Captures, node: Node) -> Image:
@@ -53,67 +65,71 @@ class Image:
             is_zero = isinstance(value.op, ops.Constant) and not any(value.op.value.tobytes())
             fill = None if is_zero else formula_of(site, keep, value, ())
         if stored := dense_input(data):
-            index = coordinates("i", (ANY_LENGTH,) * data.rank)
-            tracer = Tracer(site, keep, index)
-            tracer.read(stored, flatten(index, data.shape))
-            formula = tracer.formula
+            pixel = (*coordinates("i", (ANY_LENGTH,) * (data.rank - 1)), 0)
+            offset = flatten(pixel, data.shape)
         else:
-            formula = formula_of(site, keep, data, coordinates("i", data.shape))
-        sides = tuple(map(keep.size, data.shape[1:-1]))
-        return Image(formula, fill, sides, tuple(map(keep.signed, before[1:-1])))
+            pixel = (*coordinates("i", data.shape[:-1]), 0)
+            stored, index = through_views(data, pixel)
+            offset = flatten(index, stored.shape)
+        return Image(
+            address=keep.word(site.inputs[stored]),
+            dtype=data.dtype,
+            offset=Tracer(site, keep, pixel).offset(offset),
+            sides=tuple(map(keep.size, data.shape[1:-1])),
+            before=tuple(map(keep.signed, before[1:-1])),
+            fill=fill,
+            blank=keep.size(site.reserve(data.dtype, data.shape[-1])),
+        )
 
 
 class Pixels:
-    """Reads an image within a routine, as `dtype`."""
+    """Finds an image's pixels within a routine."""
 
-    def __init__(self, frame: Frame, image: Image, dtype: DType) -> None:
-        self.b, self.elements, self.image, self.dtype = frame.b, frame.elements, image, dtype
-        self.data = image.data.nodes(frame)[-1]
-        self.fill = self.b.constant(0, Type(working_type(dtype)))
+    def __init__(self, frame: Frame, image: Image) -> None:
+        self.b, self.elements, self.image = frame.b, frame.elements, image
+        self.start, self.blank = frame.word(image.address, POINTER), frame.room(image.blank)
+        self.fill = self.b.constant(0, Type(working_type(image.dtype)))
         if image.fill:
-            value = self.elements.value(image.fill.nodes(frame)[-1], ())
-            self.fill = conversions.cast(self.b, value, dtype)
+            self.fill = self.elements.value(image.fill.nodes(frame)[-1], ())
 
-    def unpadded(self, index: Index) -> Index:
-        """Where an element of the padded image is in the data, or would be."""
-        item, *space, channel = index
-        return item, *(x - y for x, y in zip(space, self.image.before, strict=True)), channel
+    def unpadded(self, pixel: Index) -> Index:
+        """Where a pixel of the padded image is in the data, or would be."""
+        return pixel[0], *(x - y for x, y in zip(pixel[1:], self.image.before, strict=True))
 
-    def holds(self, positions: Iterable[tuple[int, Size]]) -> Value:
+    def holds(self, positions: Iterable[Size]) -> Value:
         """Whether the data reaches each position along its side. Unsigned, negatives are huge."""
-        b, sides = self.b, self.image.sides
+        b = self.b
         tests = [
-            b.bitcast(b.size(at), U64) < b.bitcast(b.size(sides[axis]), U64)
-            for axis, at in dict.fromkeys(positions)
+            b.bitcast(b.size(at), U64) < b.bitcast(b.size(side), U64)
+            for at, side in zip(positions, self.image.sides, strict=False)
         ]
         return reduce(Value.__and__, tests) if tests else b.compare("eq", 0, 0)
 
-    def read(self, index: Index) -> Value:
-        """An element that the data is known to hold."""
-        value = self.elements.value(self.data, index)
-        same = self.data.dtype == self.dtype
-        return value if same else conversions.cast(self.b, value, self.dtype)
+    def address(self, pixel: Index) -> Value:
+        return self.b.at(self.start, at_index(self.image.offset, pixel), self.image.dtype)
 
-    def read_or_fill(self, index: Index) -> Value:
-        """An element of the padded image, or from beyond it. Only the channel may be a vector."""
-        inner = self.unpadded(index)
-        return self.b.branch(self._reaches(index), lambda: [self.read(inner)], lambda: [self.fill])[
-            0
-        ]
-
-    def between(self, first: Index, last: Index, use: Callable[[Reader], Values]) -> Values:
-        """`use(read)`, where `read` is `read_or_fill` for the elements within two corners.
-
-        Away from the borders no read is tested.
-        """
-        return self.b.branch(
-            self._reaches(first, last),
-            lambda: use(lambda index: self.read(self.unpadded(index))),
-            lambda: use(self.read_or_fill),
+    def fill_blank(self, channels: Span) -> None:
+        store, dtype = self.elements.store, self.image.dtype
+        self.elements.across(
+            channels[1], lambda c: store(self.fill, self.blank, channels[0] + c, dtype)
         )
 
-    def _reaches(self, *places: Index) -> Value:
-        return self.holds(p for x in places for p in enumerate(self.unpadded(x)[1:-1]))
+    def locate(self, table: Value, first: Index, step: int, count: Size) -> None:
+        """Lists the addresses of pixels along a line of the padded image, from `first` on.
+
+        Padding is the blank pixel. With such an *indirection table*, no read needs a test.
+        """
+        b, (*line, start) = self.b, self.unpadded(first)
+        lane = b.name(b.step(LOCATED_AT_ONCE), LOCATED_AT_ONCE)
+        with b.each(b.let(ceil_div(count, LOCATED_AT_ONCE))) as i:
+            pixel = *line, start + step * (i * LOCATED_AT_ONCE + lane)
+            addresses = b.select(self.holds(pixel[1:]), self.address(pixel), self.blank)
+            b.store(addresses, b.at(table, i * LOCATED_AT_ONCE, I64))
+
+
+def listed(frame: Frame, table: Value, place: Size, channel: Size, dtype: DType) -> Value:
+    """A channel of the pixel at a place in an indirection table."""
+    return frame.elements.load(frame.b.load(POINTER, frame.b.at(table, place, I64)), channel, dtype)
 
 
 def sliding(keep: Captures, windows: ops.Windows) -> ops.Windows:

@@ -1,31 +1,33 @@
-"""Pooling, and convolution that is depthwise or in groups too narrow for a matrix product.
-
-Lanes hold channels. A strip of neighbouring pixels accumulates in registers, so that they share
-the loads of the weights, and of the inputs where their windows overlap.
-"""
+"""Pooling, and convolution that is depthwise or in groups too narrow for a matrix product."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 
 from tilewright.ir import ops
 from tilewright.ir.composites import Conv
 from tilewright.ir.convolution import outputs_abreast
-from tilewright.ir.dtypes import F32, DType, working_type
+from tilewright.ir.dtypes import F32, I64, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, unflatten
 from tilewright.ir.kernels import DepthwiseKernel, PoolKernel
-from tilewright.ir.sizes import Size, bounds, ceil_div, known_le, maximum, minimum, product
-from tilewright.kernels import conversions, pointwise
+from tilewright.ir.sizes import (
+    Size,
+    bounds,
+    ceil_div,
+    known_le,
+    maximum,
+    minimum,
+    product,
+)
 from tilewright.kernels.blocks import Blocks, pieces, short_tasks
-from tilewright.kernels.formulas import Formula, formula_of
+from tilewright.kernels.formulas import formula_of
 from tilewright.kernels.launches import CallSite, Launch, Work, Worker
 from tilewright.kernels.matrices import Alignment, Matrix
 from tilewright.kernels.products.sources import Source, Staging
 from tilewright.kernels.routines import Captures, Closure, Frame, Slot
 from tilewright.kernels.sinks import Epilogue
-from tilewright.kernels.windows.images import Image, Pixels, Reader, sliding
+from tilewright.kernels.windows.images import Image, Pixels, sliding, table_line
+from tilewright.kernels.windows.strips import Strips
 from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.vector.builder import Values
@@ -33,13 +35,9 @@ from tilewright.vector.ir import POINTER, STATUS, Value
 
 STRIP = 8
 MOST_CHANNELS = 256
-MOST_UNROLLED_TAPS = 9
 
-RUN_ELEMENTS = 2048
+RUN_ELEMENTS, MOST_STRIPS = 2048, 8
 """About so many results go to the sink at once, while they are in the first cache."""
-
-Accumulate = Callable[[Value, Value], Value]
-"""Takes an input into a total."""
 
 
 @record
@@ -72,7 +70,8 @@ class _Layer:
 
     def run(self, channels: Size) -> Size:
         """The pixels that go to the sink at once."""
-        return maximum(RUN_ELEMENTS // maximum(channels * self.strip, 1), 1) * self.strip
+        strips = RUN_ELEMENTS // maximum(channels * self.strip, 1)
+        return minimum(maximum(strips, 1), MOST_STRIPS) * self.strip
 
     def slide(
         self,
@@ -84,26 +83,46 @@ class _Layer:
         item_pixels: Size = 0,
     ) -> Closure:
         """With `item_pixels`, a block stays whole in `room`, and is a source for a product."""
-        keep, lanes, pad = Captures(), site.target.lanes(F32), self.image.op
-        abreast, w = outputs_abreast(self.outputs, lanes), self.weights
-        ends = (pad.before[-2], pad.after[-2]) if isinstance(pad, ops.Pad) else (0, 0)
+        keep, windows, run = Captures(), self.windows, self.run(stride)
+        # A line of the table serves a line of taps, if most pixels between them are needed too.
+        step, across = windows.strides[-1], windows.window[-1]
+        shares = windows.dilations[-1] == 1 and (step == 1 or known_le(step, across))
+        line_rank = len(windows.window) - shares
+        pitch = table_line((run - 1) * step + across if shares else run)
         routine = Slide(
             image=Image.of(site, keep, self.image),
-            windows=sliding(keep, self.windows),
+            windows=sliding(keep, windows),
+            line_rank=line_rank,
+            table=keep.size(site.reserve(I64, product(windows.window[:line_rank]) * pitch)),
+            pitch=keep.size(pitch),
+            inputs=keep.size(self.inputs),
+            outputs=keep.size(self.outputs),
+            strip=keep.size(self.strip),
+            run=keep.size(run),
+            room=keep.size(room),
+            stride=keep.size(stride),
+            item_pixels=keep.size(item_pixels),
+            advance=keep.size(stride * minimum(item_pixels, 1) * F32.itemsize),
+            strips=keep.closure(self._strips(site, groups, line_rank, step if shares else 1)),
+            sink=keep.closure(sink),
+        )
+        return keep.close(routine)
+
+    def _strips(self, site: CallSite, groups: Blocks, line_rank: int, step: int) -> Closure:
+        keep, lanes, w = Captures(), site.target.lanes(F32), self.weights
+        abreast = outputs_abreast(self.outputs, lanes)
+        routine = Strips(
+            window=tuple(map(keep.unless_fixed, self.windows.window)),
+            line_rank=line_rank,
+            step=step,
+            strip=self.strip,
             weights=formula_of(site, keep, w, coordinates("w", w.shape)) if w else None,
             combiner=self.combiner,
+            stored=self.image.dtype,
             dtype=working_type(self.node.dtype),
             inputs=keep.unless_fixed(self.inputs),
             outputs=keep.unless_fixed(self.outputs),
             groups=Alignment.of(groups.total, groups.size, lanes // abreast),
-            strip=self.strip,
-            ends=tuple(x if isinstance(x, int) else 0 for x in ends),
-            run=keep.size(self.run(stride)),
-            room=keep.size(room),
-            stride=keep.size(stride),
-            item_pixels=keep.size(item_pixels),
-            advance=keep.size(stride * minimum(item_pixels, 1)),
-            sink=keep.closure(sink),
         )
         return keep.close(routine)
 
@@ -171,107 +190,51 @@ class Slide(Source):
 
     image: Image
     windows: ops.Windows
-    weights: Formula | None
-    combiner: Combiner
-    dtype: DType
+    line_rank: int
+    table: Size
+    pitch: Size
     inputs: Size
     outputs: Size
-    groups: Alignment
-    strip: int
-    ends: tuple[int, ...]
-    """The padding at the two ends of a line, where it is fixed."""
+    strip: Size
     run: Size
     room: Size
     stride: Size
     item_pixels: Size
     advance: Size
-    """How far each pixel moves the place of its run in `room`."""
+    """By how many bytes each pixel moves the place of its run in `room`."""
+    strips: Slot
     sink: Slot
 
     def define(self, frame: Frame, arguments: Values) -> Value:
-        b, elements, counts = frame.b, frame.elements, self.windows.counts
-        item, first_row, rows = map(b.name, arguments[1:4])
-        first, count = self.groups.span(b, *arguments[4:])
-        abreast, start = outputs_abreast(self.outputs, elements.width), item * self.item_pixels
-        strips, room = _Strips(frame, self), frame.room(self.room)
-        with pieces(b, (b.let(start + first_row), rows), counts[-1]) as (number, low, high):
-            image = b.let(number // product(counts[:-1]))
-            within = b.let(number - image * product(counts[:-1]))
-            line = image, *map(b.let, unflatten(within, counts[:-1]))
+        b, counts, image = frame.b, self.windows.counts, Pixels(frame, self.image)
+        item, first_row, rows, first, count = map(b.name, arguments[1:])
+        start, room = b.let(item * self.item_pixels + first_row), frame.room(self.room)
+        columns = first * self.outputs, count * self.outputs
+        image.fill_blank((b.let(first * self.inputs), b.let(count * self.inputs)))
+        with pieces(b, (start, rows), counts[-1]) as (number, low, high):
+            whose = b.let(number // product(counts[:-1]))
+            within = b.let(number - whose * product(counts[:-1]))
+            line = whose, *map(b.let, unflatten(within, counts[:-1]))
             with b.loop(b.size(low), b.size(high), b.size(self.run)) as counter:
                 x = b.name(counter)
                 pixels = b.let(minimum(high - x, self.run))
-                row = number * counts[-1] + x - start - first_row
-                block = b.at(room, row * self.advance, self.dtype)
-                with b.loop(0, b.size(pixels), self.strip) as offset:
-                    i = b.name(offset)
-
-                    def compute(turn: Size, lane: Size) -> None:
-                        group = lane // abreast
-                        column = group * self.outputs + turn * abreast + lane % abreast
-                        output = first * self.outputs + column
-                        totals = strips.totals((*line, x + i), first + group, output)
-                        for j, total in enumerate(totals):
-                            elements.store(total, block, (i + j) * self.stride + column, self.dtype)
-
-                    with b.each(self.outputs // abreast) as turn:
-                        elements.across(count * abreast, partial(compute, turn))
-                place = image, within * counts[-1] + x, pixels, first * self.outputs
-                frame.invoke(self.sink, *place, count * self.outputs, block, self.stride, 0)
+                block = b.at(room, (number * counts[-1] + x - start) * self.advance), self.stride
+                table = self._locate(frame, image, (*line, x), pixels)
+                frame.invoke(self.strips, table, self.pitch, pixels, first, count, *block)
+                frame.invoke(self.sink, whose, within * counts[-1] + x, pixels, *columns, *block, 0)
         return room
 
-
-class _Strips:
-    def __init__(self, frame: Frame, slide: Slide) -> None:
-        self.b, self.elements, self.slide = frame.b, frame.elements, slide
-        self.image = Pixels(frame, slide.image, slide.dtype)
-        self.weights = slide.weights and slide.weights.nodes(frame)[-1]
-
-    def _at_tap(self, place: Index) -> Accumulate:
-        """What to do with the inputs at `(*tap, input within the group, output)`."""
-        b = self.b
-        if not self.weights:
-            return partial(pointwise.apply, b, self.slide.combiner.value)
-        weight = conversions.cast(b, self.elements.value(self.weights, place), self.slide.dtype)
-        return lambda value, total: b.fma(value, weight, total)
-
-    def totals(self, pixel: Index, group: Size, output: Size) -> Values:
-        """The results for a whole strip from `pixel` on, even if the line ends sooner."""
-        slide, (*others, across) = self.slide, self.slide.windows.window
-        unrolled = across if isinstance(across, int) and 0 < across <= MOST_UNROLLED_TAPS else 1
-        order = (*others, slide.inputs, across // unrolled)
-
-        def advance(step: Size, carried: Values) -> Values:
-            *outer, member, start = unflatten(step, order)
-            uses: dict[Index, list[tuple[int, Accumulate]]] = {}
-            taps = [(*outer, start + k) for k in range(unrolled)]
-            steps = [self._at_tap((*tap, member, output)) for tap in taps]
-            channel = group * slide.inputs + member
-            for i in range(slide.strip):
-                for tap, accumulate in zip(taps, steps, strict=True):
-                    index = (*pixel[:-1], pixel[-1] + i, *tap, channel)
-                    uses.setdefault(slide.windows.source_index(index, ()), []).append(
-                        (i, accumulate)
-                    )
-
-            inner = self._without_ends(list(uses))
-
-            def take(read: Reader) -> Values:
-                totals = list(carried)
-                for place, users in uses.items():  # Input by input, so that few are live.
-                    value = read(place) if place in inner else self.image.read_or_fill(place)
-                    for i, accumulate in users:
-                        totals[i] = accumulate(value, totals[i])
-                return totals
-
-            return self.image.between(inner[0], inner[-1], take)
-
-        start = self.elements.filled(slide.combiner.identity(slide.dtype), slide.dtype)
-        return self.b.fold_each(product(order), [start] * slide.strip, advance)
-
-    def _without_ends(self, places: list[Index]) -> list[Index]:
-        """Less those that are padding at the ends of a line, where most small strips lie."""
-        before, after = self.slide.ends
-        low, high = places[0][-2] + before, places[-1][-2] - after
-        inner = [x for x in places if known_le(low, x[-2]) and known_le(x[-2], high)]
-        return sorted(inner, key=lambda x: bounds(x[-2] - places[0][-2])) or places
+    def _locate(self, frame: Frame, image: Pixels, first: Index, pixels: Size) -> Value:
+        """Lists what the strips of some pixels read, those that overhang them included."""
+        b, op, table = frame.b, self.windows, frame.room(self.table)
+        lines, count = (
+            op.window[: self.line_rank],
+            b.let(minimum(pixels + self.strip - 1, self.run)),
+        )
+        step, rest = op.strides[-1], (0,) * (len(op.window) - self.line_rank)
+        if rest:
+            step, count = 1, (count - 1) * step + op.window[-1]
+        with b.each(product(lines)) as i:
+            corner = op.source_index((*first, *unflatten(i, lines), *rest), ())
+            image.locate(b.at(table, i * self.pitch, I64), corner, step, count)
+        return table

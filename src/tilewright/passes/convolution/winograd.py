@@ -13,7 +13,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
-from tilewright.ir.layouts import Pack, Unpack
+from tilewright.ir.layouts import MixAndPack, Pack, Unpack
 from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.convolution.filters import channel_weights, with_probes
@@ -23,8 +23,8 @@ from tilewright.plans.winograd import (
     FEWEST_TILES,
     MOST_TILES,
     Tiling,
-    TransformAndPack,
     Winograd,
+    filter_transform,
     rounding_gain,
 )
 from tilewright.targets import ProductInstruction, Target
@@ -49,12 +49,7 @@ MOST_GAIN_OF_AN_AXIS = 3.6
 """Longer tiles gain a speech synthesiser 4% in speed, and triple the error of its sound."""
 
 BLOCK_BYTES = 400 << 10
-"""What the transformed tiles of a task, or their products, may take of the second-level cache."""
-
-MOST_STORED_BYTES = 3 << 20
-"""Filters that would take more are stored as they are, and transformed as they are used."""
-TRANSFORMED_DEPTH, MOST_COLUMNS = 64, 256
-"""So many of their inputs are transformed at a time, for so many outputs in a task."""
+"""What the transformed tiles of a task may take of the second-level cache."""
 
 
 def choose_tiles(node: Node, target: Target, precision: int) -> tuple[Tiling, ...] | None:
@@ -119,17 +114,9 @@ def emit_winograd(
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
-    operands = [
-        b.emit(Unpack(outputs), b.emit(Pack(width), matrix)),
-        b.constant(weights),
-    ]
-    if positions * inputs * outputs * F32.itemsize <= MOST_STORED_BYTES:
-        transformed = b.emit(TransformAndPack(width, axes=axes), matrix)
-        operands.append(b.emit(Unpack(outputs), transformed))
-        plan, row = replace(plan, depth=inputs, panels=panels), inputs
-    else:
-        plan = replace(plan, depth=TRANSFORMED_DEPTH, panels=min(panels, MOST_COLUMNS // width))
-        row = plan.panels * width
-    fitting = BLOCK_BYTES // (positions * row * F32.itemsize)
+    packings = Pack(width), MixAndPack(width, matrix=filter_transform(axes))
+    taps, transformed = (b.emit(Unpack(outputs), b.emit(x, matrix)) for x in packings)
+    fitting = BLOCK_BYTES // (positions * inputs * F32.itemsize)
     (rows,) = ints([round_up(min(max(fitting, FEWEST_TILES), MOST_TILES), target.product_tile[0])])
-    return b.emit(Winograd(axes, replace(plan, rows=rows)), image, *operands)
+    plan = replace(plan, rows=rows, depth=inputs, panels=panels)
+    return b.emit(Winograd(axes, plan), image, taps, transformed, b.constant(weights))

@@ -10,7 +10,12 @@ from tilewright.passes.tokenize.families import share_code
 from tilewright.passes.tokenize.loops import group_loops
 from tilewright.passes.tokenize.outline import outline
 from tilewright.passes.tokenize.partition import Partition
-from tilewright.passes.tokenize.products import absorb_padding, absorb_scales, group_products
+from tilewright.passes.tokenize.products import (
+    absorb_padding,
+    absorb_scales,
+    group_products,
+    store_images,
+)
 from tilewright.passes.tokenize.separable import join_separable
 from tilewright.passes.tokenize.transposes import expose_transposes
 
@@ -22,6 +27,7 @@ def tokenize(graph: Graph, context: Context) -> None:
     expose_transposes(partition, context)
     absorb_padding(partition, context)
     absorb_scales(partition, context)
+    store_images(partition)
     group_loops(partition, context)
     graph.become(outline(partition))
     if context.optimize:

@@ -9,7 +9,7 @@ from tilewright.ir.access import follow, only_reshapes
 from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention
 from tilewright.ir.graph import Node, Op
-from tilewright.ir.indexing import Index, coordinates
+from tilewright.ir.indexing import Index, coordinates, flatten, split_linear
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.anchors import kernel_with_epilogue, slides_over_image
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
@@ -77,6 +77,33 @@ def absorb_scales(partition: Partition, context: Context) -> None:
             for user in sorted((user for user, _ in uses), key=partition.time, reverse=True):
                 for member in members:
                     partition.add(partition.owner[user], member)
+
+
+def store_images(partition: Partition) -> None:
+    """A convolution or a pool reads each pixel's channels side by side. A view that has them
+    otherwise, or an image that is generated, is stored first.
+    """
+    images = []
+    for node in filter(slides_over_image, partition.nodes):
+        x = node.operands[0]
+        x = x.operands[0] if isinstance(x.op, ops.Windows) else x
+        images.append(x.operands[0] if isinstance(x.op, ops.Pad) and x in partition.owner else x)
+    while image := next((x for x in images if not _has_whole_pixels(partition, x)), None):
+        while only_reshapes(image):
+            (image,) = image.operands
+        partition.needed_in_memory.add(image)
+
+
+def _has_whole_pixels(partition: Partition, node: Node) -> bool:
+    index = coordinates("i", node.shape)
+    channel = index[-1]
+    while partition.is_free(node) and node not in partition.needed_in_memory:
+        if not isinstance(node.op, ops.View):
+            return False
+        index = node.op.source_index(index, node.operands[0].shape)
+        (node,) = node.operands
+    linear = split_linear(flatten(index, node.shape), channel)
+    return channel == 0 or 0 in node.shape or (linear is not None and linear[1] == 1)
 
 
 def _is_image_of(user: Node, pad: Node, operand: Node) -> bool:
