@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tilewright.compiler import compile
     from tilewright.integrations.replacement import replace_onnxruntime
     from tilewright.integrations.session import InferenceSession, SessionOptions
+    from tilewright.language import LanguageModel
     from tilewright.reports.explain import explain
     from tilewright.runtime.executable import TensorSpec
     from tilewright.runtime.model import Model, load
@@ -19,6 +20,7 @@ __all__ = [
     "Error",
     "InferenceSession",
     "InputError",
+    "LanguageModel",
     "Model",
     "SessionOptions",
     "Stream",
@@ -37,6 +39,7 @@ _HOMES = {
     "load": "runtime.model",
     "replace_onnxruntime": "integrations.replacement",
     "InferenceSession": "integrations.session",
+    "LanguageModel": "language",
     "Model": "runtime.model",
     "SessionOptions": "integrations.session",
     "Stream": "runtime.stream",

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import assert_close, program_of, random_inputs
 from tilewright.compiler import compile_program
-from tilewright.frontends.onnx.operators.heads import Scores, merge_heads, rotate, split_heads
+from tilewright.frontends.common.heads import Scores, merge_heads, rotate, split_heads
 from tilewright.frontends.outputs import with_outputs
 from tilewright.ir import composites, ops
 from tilewright.ir import functions as fn

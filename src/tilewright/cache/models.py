@@ -36,7 +36,8 @@ class ModelCache:
     def find(self, origin: Origin, settings: str, compile: Compile) -> Found:
         """What `compile` returns, or returned before for the same model, settings and compiler."""
         store = Store.open()
-        listing = origin.digest and entry_name(".json", origin.digest)
+        name = origin.path.name if origin.path else ""  # It decides those of GGUF's further shards.
+        listing = origin.digest and entry_name(".json", origin.digest, name)
         if store and listing:
             files = store.read(listing, lambda file: [*map(str, json.load(file))]) or ()
             fingerprint = origin.fingerprint(files) or b""

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import bench, demo, inspecting, running
+from tilewright.cli import bench, chat, demo, inspecting, running
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    chat.chat,
     running.run,
     running.compile,
     bench.bench,

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .mlir or oneDNN .json file.")]
+ModelPath = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="An .onnx, .gguf, .mlir or oneDNN .json file, or a folder."),
+]
 Target = Annotated[str, Option(help="host, or a name such as x86-64-avx2 or aarch64-sme-macos.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, one for each usable core.")]
 Shapes = Annotated[
@@ -111,6 +114,10 @@ def refuse_overwriting(model: Path, inputs: Path | None, *results: Path | None) 
         from tilewright.frontends.onnx.files import data_files_of
 
         read |= dict.fromkeys(data_files_of(model), "the model's external data")
+    elif existing and format_of(model) == "checkpoints":
+        from tilewright.frontends import checkpoints
+
+        read |= dict.fromkeys(checkpoints.data_files_of(model), "a part of the model")
     for result, (path, role) in product(existing, read.items()):
         if path and os.path.exists(path) and result.samefile(path):
             raise Error(f"{result} holds {role}, which writing to it would destroy")

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 
-READERS = {".mlir": "mlir", ".json": "onednn"}
-"""By the file's suffix. Anything else is ONNX."""
+READERS = {".mlir": "mlir", ".json": "onednn", ".gguf": "checkpoints"}
+"""By the file's suffix. A folder is a checkpoint too, and anything else is ONNX."""
 
 
 def check_source(source: object) -> None:
@@ -30,8 +30,10 @@ def check_source(source: object) -> None:
 
 
 def format_of(source: Source) -> str:
-    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else ""
-    return READERS.get(suffix, "onnx")
+    if not isinstance(source, str | os.PathLike):
+        return "onnx"
+    is_folder = os.path.isdir(source)
+    return "checkpoints" if is_folder else READERS.get(Path(source).suffix.lower(), "onnx")
 
 
 def read(source: Source, options: Options | None = None) -> Program:
@@ -42,4 +44,6 @@ def read(source: Source, options: Options | None = None) -> Program:
     reader = import_module(f"{__name__}.{format}")
     if format == "onnx":  # Its inner values have names too, so it chooses outputs as it reads.
         return cast("Program", reader.Reader(source, options).program())
+    if format == "checkpoints":
+        return cast("Program", reader.read(checked_path(source, "a model"), options))
     return with_outputs(reader.read(source, options.shapes, options.function), options)

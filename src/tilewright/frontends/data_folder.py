@@ -15,11 +15,14 @@ class DataFolder:
     path: Path | None
     """None for a model that was given as bytes."""
     model: Path | None
+    """For a model that is a folder, the file that describes it."""
 
     @classmethod
     def of(cls, source: object, chosen: str | None = None) -> Self:
         """The `chosen` folder, or else the model's own."""
         model = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
+        if model and os.path.isdir(model):
+            model /= "config.json"
         return cls(Path(chosen) if chosen else model and model.parent, model)
 
     def find(self, location: str) -> Path:

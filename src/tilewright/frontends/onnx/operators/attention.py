@@ -2,14 +2,14 @@
 
 import math
 
-from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.heads import (
+from tilewright.frontends.common.heads import (
     Scores,
     after_past,
     merge_heads,
     rotate,
     split_heads,
 )
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir.builder import Builder, Operand
 from tilewright.ir.composites import Guard

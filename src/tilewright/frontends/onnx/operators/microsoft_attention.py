@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from tilewright.frontends.common.shapes import natural_sizes
-from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.heads import (
+from tilewright.frontends.common.heads import (
     Scores,
     after_past,
     cut,
@@ -12,6 +10,8 @@ from tilewright.frontends.onnx.operators.heads import (
     rotate,
     split_heads,
 )
+from tilewright.frontends.common.shapes import natural_sizes
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.microsoft import add_all, microsoft, reordered
 from tilewright.frontends.onnx.operators.quantization import multiply
 from tilewright.ir import functions as fn

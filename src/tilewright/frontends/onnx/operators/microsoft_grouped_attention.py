@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
-from tilewright.frontends.common.norms import scale_and_shift
-from tilewright.frontends.common.quantization import convert, unpacked
-from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.heads import (
+from tilewright.frontends.common.heads import (
     Scores,
     cut,
     merge_heads,
     rotate,
     split_heads,
 )
+from tilewright.frontends.common.norms import scale_and_shift
+from tilewright.frontends.common.quantization import convert, unpacked
+from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.microsoft import microsoft, reordered
 from tilewright.frontends.onnx.operators.microsoft_rotary import consecutive, rows_at
 from tilewright.ir import composites

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common.heads import merge_heads, rotate, split_heads
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.heads import merge_heads, rotate, split_heads
 from tilewright.frontends.onnx.operators.microsoft import microsoft
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import I64

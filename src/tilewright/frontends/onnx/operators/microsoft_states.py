@@ -3,10 +3,10 @@
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.common.activations import soft_plus
 from tilewright.frontends.common.convolution import as_filters, convolve, with_bias
+from tilewright.frontends.common.heads import cut
 from tilewright.frontends.common.shapes import repeat
 from tilewright.frontends.common.sliding import Slide, channels_first, channels_last
 from tilewright.frontends.onnx.node import OnnxNode
-from tilewright.frontends.onnx.operators.heads import cut
 from tilewright.frontends.onnx.operators.microsoft import (
     add_all,
     microsoft,

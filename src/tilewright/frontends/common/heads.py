@@ -1,4 +1,4 @@
-"""What the attention operators share: heads, caches, rotations and the making of scores.
+"""What attention is made of: heads, caches, rotations and the making of scores.
 
 A tensor *in heads* is `[batch, heads, length, size]`.
 """
