@@ -128,9 +128,6 @@ class RunContext:
             self.refuse_if(b.compare("ne", status, 0), "the system gave no random bits")
 
     def stop_if_cancelled(self) -> None:
-        self.parallel_for(self.null, self.null, 0, 1)
-
-    def parallel_for(self, task: Value, arguments: Value, count: Operand, threads: Operand) -> None:
-        operands = [self.address, task, arguments, count, threads]
+        operands: list[Operand] = [self.address, self.null, self.null, 0, 1]
         (status,) = self.b.call(self._field("parallel_for", POINTER), operands, STATUS)
         self.b.return_if(self.b.compare("ne", status, Status.OK), status)

@@ -31,7 +31,8 @@ def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
     b.sizes[THREADS] = context.threads
 
     origins = Origins(program)
-    emitter = StepEmitter(context, Launcher(context, units.launches, origins), weights, origins)
+    launcher = Launcher(context, weights, units.launches, origins)
+    emitter = StepEmitter(context, launcher, weights, origins)
     bound_by: dict[Symbol, str] = {}
     data = [
         _accept(context, b.offset(inputs, i * ctypes.sizeof(Tensor)), name, declared, bound_by)

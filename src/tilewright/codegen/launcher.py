@@ -1,17 +1,27 @@
-"""Emits the calls that launch kernels."""
+"""Launches kernels from tables, so that each costs the entry one call and not a hundred stores.
 
+The entry puts each value that a launch needs into a numbered *cell*, once. A table is a count and
+then a pair for each word: a cell, and a number to add to it. A negative cell is a constant's place
+in the table of weights. Each launch has a table of its operands, which fills the first cells, and
+shares one of its arguments with the layers that are like it.
+"""
+
+import struct
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from tilewright.bufferize import schedule
 from tilewright.codegen.context import RunContext
 from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
-from tilewright.ir.sizes import Size, minimum
-from tilewright.kernels.blocks import THREADS
+from tilewright.ir.sizes import Expr
 from tilewright.kernels.launches import Header, Launch
-from tilewright.kernels.routines import Argument, Routine, Word
+from tilewright.kernels.routines import Argument, Frame, Routine, Word
+from tilewright.records import record
+from tilewright.runtime.abi import Context, Status
 from tilewright.vector import ir
-from tilewright.vector.ir import POINTER, Value
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import INDEX, POINTER, STATUS, Type, Value
 
 CYCLES_PER_THREAD = 3000
 """Less work than this takes a second thread longer to pick up than to do."""
@@ -19,44 +29,144 @@ CYCLES_PER_THREAD = 3000
 SECOND_LAUNCH_SHARE = 128
 """About so many times less work is left for a second launch."""
 
+_ZERO, _NUMBER, _SCRATCH, _FIRST_OPERAND = range(4)
+"""The first cells."""
+
+_AMOUNTS = 4
+"""Before the arguments come the tasks, the second tasks, the cycles and the results' elements."""
+
+
+class Address(NamedTuple):
+    start: Value | int
+    """Or the number of a constant."""
+    offset: int = 0
+
+
+class _Pair(NamedTuple):
+    cell: int
+    added: int = 0
+
+
+@record
+class Start(Routine):
+    """Takes the context, the weights, the cells, room for the words, and the two tables."""
+
+    parameters = (POINTER,) * 6
+
+    def define(self, frame: Frame, arguments: Values) -> Value:
+        b, (context, weights, cells, words, operands, table) = frame.b, arguments
+
+        def word(address: Value, number: Value | int, type: Type = INDEX) -> Value:
+            return b.load(type, b.offset(address, number, I64))
+
+        for to, source in (b.offset(cells, _NUMBER, I64), operands), (words, table):
+            with b.loop(0, word(source, 0)) as i:
+                cell, added = word(source, i * 2 + 1), word(source, i * 2 + 2)
+                places = b.offset(weights, ~cell, I64), b.offset(cells, cell, I64)
+                b.store(b.load(INDEX, b.select(cell < 0, *places)) + added, b.offset(to, i, I64))
+        tasks, second_tasks, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
+        given = b.offset(words, _AMOUNTS, I64)
+        parallel_for = b.load(POINTER, b.offset(context, Context.parallel_for.offset))
+        most = b.load(INDEX, b.offset(context, Context.threads.offset))
+
+        def run(count: Value, per_thread: int) -> None:
+            task, threads = word(given, len(Header), POINTER), b.max(cycles / per_thread, 1)
+            values = [context, task, given, count * b.min(elements, 1), b.min(most, threads)]
+            (status,) = b.call(parallel_for, values, STATUS)
+            b.return_if(b.compare("ne", status, Status.OK), status)
+
+        run(tasks, CYCLES_PER_THREAD)
+        with b.when(second_tasks > 0):
+            b.store(b.constant(1), b.offset(given, Header.IS_SECOND.value, I64))
+            run(second_tasks, CYCLES_PER_THREAD * SECOND_LAUNCH_SHARE)
+        return b.constant(Status.OK, STATUS)
+
+
+START = Start()
+
+
+class _Room:
+    """Words of stack space, whose number is known only at the end."""
+
+    def __init__(self, b: Builder) -> None:
+        self.address, self.count = b.reserve(0), 0
+        self._instruction = b.function.body.instructions[0]
+
+    def hold(self, count: int) -> None:
+        self.count = max(self.count, count)
+        self._instruction.op = ir.Reserve(8 * self.count)
+
 
 class Launcher:
     def __init__(
-        self, context: RunContext, launches: Mapping[schedule.Launch, Launch], origins: Origins
+        self,
+        context: RunContext,
+        weights: Value,
+        launches: Mapping[schedule.Launch, Launch],
+        origins: Origins,
     ) -> None:
         self.context, self.b, self.launches, self.origins = context, context.b, launches, origins
+        self._weights, self._cells, self._words = weights, _Room(self.b), _Room(self.b)
         self._numbers = {step: number for number, step in enumerate(launches)}
-        self._arguments = ir.Instruction(ir.Reserve(0), (), (Value(POINTER, self.b.function.body),))
-        self.b.function.body.instructions.insert(0, self._arguments)
+        most = max((len(step.operands) + len(step.results) for step in launches), default=0)
+        self._cells.hold(_FIRST_OPERAND + most)
+        self.b.store(self.b.constant(0), self._cells.address)
+        self._filled: dict[Value, tuple[int, ir.Block]] = {}
+        """The cell of each value, and the block in which it was stored there."""
+        self._arguments: dict[int, list[Word | _Pair]] = {}
+        """By the identity of a launch."""
 
-    def launch(self, step: schedule.Launch, scratch: Value, addresses: Sequence[Value]) -> None:
-        b, body, launch = self.b, step.kernel.body, self.launches[step]
-
-        def value(word: Word) -> Value:
-            if isinstance(word, Routine | str):
-                name = word if isinstance(word, str) else word.name
-                return b.emit(ir.AddressOf(name), [], POINTER)
-            return addresses[word.position] if isinstance(word, Argument) else b.size(word)
-
-        words = [b.constant(self._numbers[step]), scratch, b.size(launch.scratch), b.constant(0)]
-        words += map(value, launch.closure)
-        (arguments,) = self._arguments.results
-        assert isinstance(self._arguments.op, ir.Reserve)
-        self._arguments.op = ir.Reserve(max(self._arguments.op.nbytes, 8 * len(words)))
-        for i, word in enumerate(words):
-            b.store(word, b.offset(arguments, i, I64))
+    def launch(self, step: schedule.Launch, scratch: Value, addresses: Sequence[Address]) -> None:
+        b, launch = self.b, self.launches[step]
+        operands = [_Pair(_ZERO, self._numbers[step]), _Pair(self._cell(scratch))]
+        operands += [_Pair(self._cell(x) if isinstance(x, Value) else ~x, n) for x, n in addresses]
+        if id(launch) not in self._arguments:
+            self._arguments[id(launch)] = _arguments(launch, step)
+        words = [x if isinstance(x, _Pair) else self._pair(x) for x in self._arguments[id(launch)]]
+        self._words.hold(len(words))
         if fault := self.origins.index_fault(step.node):
             self.context.explain(fault.problem, [b.size(size) for size in fault.shown])
-        any_elements: Size = minimum(sum(x.type.count for x in body.outputs), 1)
-        task = value(launch.closure[0])
+        rooms = self._cells.address, self._words.address
+        tables = b.data(_table(operands)), b.data(_table(words))
+        (status,) = b.call(
+            START.name, [self.context.address, self._weights, *rooms, *tables], STATUS
+        )
+        b.return_if(b.compare("ne", status, Status.OK), status)
 
-        def run(tasks: Size, cycles: Size) -> None:
-            threads = b.min(b.size(THREADS), b.max(b.size(cycles // CYCLES_PER_THREAD), 1))
-            self.context.parallel_for(
-                task, arguments, b.size(tasks) * b.size(any_elements), threads
-            )
+    def _pair(self, word: Word) -> _Pair:
+        if isinstance(word, Expr):
+            return _Pair(self._cell(self.b.size(word)))
+        assert isinstance(word, str)
+        return _Pair(self._cell(self.b.emit(ir.AddressOf(word), [], POINTER)))
 
-        run(launch.tasks, launch.cycles)
-        if launch.second_tasks != 0:
-            b.store(b.constant(1), b.offset(arguments, Header.IS_SECOND.value, I64))
-            run(launch.second_tasks, launch.cycles // SECOND_LAUNCH_SHARE)
+    def _cell(self, value: Value) -> int:
+        """A cell only ever holds one value, so a later trip of a loop finds it as it was."""
+        if value.constant == 0:
+            return _ZERO
+        cell, block = self._filled.get(value, (self._cells.count, None))
+        if block is None or not block.open:
+            self._cells.hold(cell + 1)
+            self.b.store(value, self.b.offset(self._cells.address, cell, I64))
+            self._filled[value] = cell, self.b.block
+        return cell
+
+
+def _arguments(launch: Launch, step: schedule.Launch) -> list[Word | _Pair]:
+    """With the pair of each word that is the same wherever it is launched."""
+
+    def known(word: Word) -> Word | _Pair:
+        if isinstance(word, Argument):
+            return _Pair(_FIRST_OPERAND + word.position)
+        if isinstance(word, Routine):
+            return word.name
+        return word if isinstance(word, Expr | str) else _Pair(_ZERO, word)
+
+    elements = sum(x.type.count for x in step.kernel.body.outputs)
+    amounts = map(known, (launch.tasks, launch.second_tasks, launch.cycles, elements))
+    header = _Pair(_NUMBER), _Pair(_SCRATCH), known(launch.scratch), _Pair(_ZERO)
+    return [*amounts, *header, *map(known, launch.closure)]
+
+
+def _table(pairs: Sequence[_Pair]) -> bytes:
+    numbers = [len(pairs), *(n % 2**64 for pair in pairs for n in pair)]
+    return struct.pack(f"<{len(numbers)}Q", *numbers)

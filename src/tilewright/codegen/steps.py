@@ -9,7 +9,7 @@ from tilewright.bufferize import schedule as s
 from tilewright.bufferize.schedule import Buffer, Schedule, Step, Tensor
 from tilewright.codegen.context import RunContext
 from tilewright.codegen.control import emit_branch, emit_loop
-from tilewright.codegen.launcher import Launcher
+from tilewright.codegen.launcher import Address, Launcher
 from tilewright.ir import ops
 from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
@@ -51,19 +51,26 @@ class _Walk:
         self.blocks: dict[Buffer, Value] = {}
 
     def address(self, tensor: Tensor) -> Value:
+        start = self._start(tensor)
+        if isinstance(start, int):
+            start = self.b.load(POINTER, self.b.offset(self.emitter.weights, start, I64))
+        return self.b.at(start, tensor.offset)
+
+    def _start(self, tensor: Tensor) -> Value | int:
         match tensor.buffer.home:
             case s.InInput(position):
-                start = self.inputs[position]
+                return self.inputs[position]
             case s.InWeights(number):
-                start = self.b.load(POINTER, self.b.offset(self.emitter.weights, number, I64))
+                return number
             case s.InWorkspace(slot):
-                start = self.slots[slot]
-            case s.InBlock() | s.InOutput():
-                start = self.blocks[tensor.buffer]
-        return self.b.at(start, tensor.offset)
+                return self.slots[slot]
+        return self.blocks[tensor.buffer]
 
     def emit(self, step: Step) -> None:
         b, context = self.b, self.context
+        if isinstance(step, s.Launch):
+            self._launch(step)
+            return
         operands = [self.address(x) for x in step.operands] if isinstance(step, s.Work) else []
         match step:
             case s.Require(check):
@@ -77,8 +84,6 @@ class _Walk:
                 self.blocks[buffer] = context.allocate(context.checked_bytes(buffer.nbytes))
             case s.Release(buffer):
                 context.release(self.blocks.pop(buffer))
-            case s.Launch():
-                self._launch(step, [*operands, *map(self.address, step.results)])
             case s.BindSize(node):
                 b.sizes.update(dict.fromkeys(node.op.binds, b.load(INDEX, operands[0])))
             case s.Seed(results=(result,)):
@@ -116,7 +121,13 @@ class _Walk:
         self.workspace = self.context.allocate(offsets[-1])
         self.slots = [b.offset(self.workspace, offset) for offset in offsets[: len(slots)]]
 
-    def _launch(self, step: s.Launch, addresses: Values) -> None:
+    def _launch(self, step: s.Launch) -> None:
+        addresses = [
+            Address(self._start(x), x.offset)
+            if isinstance(x.offset, int)
+            else Address(self.address(x))
+            for x in (*step.operands, *step.results)
+        ]
         context, launcher, nbytes = self.context, self.emitter.launcher, self._scratch(step)
         if self._is_early(nbytes):
             launcher.launch(step, context.null if nbytes == 0 else self.slots[-1], addresses)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from tilewright.bufferize import schedule
+from tilewright.codegen.launcher import START
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node, Op
 from tilewright.ir.sizes import Atom, Expr, Size, Substitution, Symbol, atoms_in, named_atoms, terms
@@ -84,6 +85,7 @@ class Units:
             renamed = {old: new for old, new in zip(atoms, own_atoms, strict=True) if old != new}
             self._known[exact] = _with_sizes(launch, {**renamed, **pitches})
         self.launches[step] = self._known[exact]
+        self._require([START])
 
     def _launch(
         self, kernel: ops.Kernel, row_axes: tuple[int, ...], key: Hashable, atoms: list[Atom]
