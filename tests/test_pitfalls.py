@@ -4,6 +4,8 @@ A row is the body of a graph, its inputs, and the right value of `y`. Inputs in 
 constants of the model.
 """
 
+import math
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -287,6 +289,56 @@ row(
     W=np.int8([[-81], [-80], [127]]),
 )
 row("a folded infinity", "r = Sqrt(Z) i = Reciprocal(r) y = Max(x, i)", inf, x=f32(1), Z=f32(0))
+
+# What raising must keep
+
+WITH_INFINITY = f32([1, inf, 2])
+row(
+    "an unshifted softmax of infinity",
+    "e = Exp(x) s = ReduceSum(e) y = Div(e, s)",
+    [0, nan, 0],
+    x=WITH_INFINITY,
+)
+row(
+    "the log of an unshifted softmax",
+    "e = Exp(x) s = ReduceSum(e) p = Div(e, s) y = Log(p)",
+    [-inf, nan, -inf],
+    x=WITH_INFINITY,
+)
+row(
+    "less its log-sum-exp",
+    "s = ReduceLogSumExp(x) y = Sub(x, s)",
+    [-inf, nan, -inf],
+    x=WITH_INFINITY,
+)
+POINTS = f64([-3, -2, 0.3, 1])
+row(
+    "a GELU with short constants",
+    "c = Pow(x, N) t = Mul(c, C) s = Add(x, t) u = Mul(s, K) g = Tanh(u) p = Add(g, O)"
+    " h = Mul(x, H) y = Mul(h, p)",
+    POINTS / 2 * (1 + np.tanh(0.7979 * (POINTS + 0.044715 * POINTS**3))),
+    tolerance=1e-12,
+    x=POINTS,
+    **{name: f64(x) for name, x in zip("NCKOH", [3, 0.044715, 0.7979, 1, 0.5], strict=True)},
+)
+row(
+    "a GELU with a short root",
+    "u = Div(x, K) g = Erf(u) p = Add(g, O) h = Mul(x, H) y = Mul(h, p)",
+    [x / 2 * (1 + math.erf(x / 1.4142)) for x in POINTS],
+    tolerance=1e-12,
+    x=POINTS,
+    **{name: f64(x) for name, x in zip("KOH", [1.4142, 1, 0.5], strict=True)},
+)
+WIDTHS = -np.arange(20, dtype=f32) / 100
+row(
+    "a score that falls both ways is no mask",
+    "s = MatMul(q, k) t = Mul(s, s) u = Mul(t, g) p = Softmax(u) y = MatMul(p, v)",
+    softmax((ramp(9, 4) @ ramp(4, 20)) ** 2 * WIDTHS, -1) @ ramp(20, 3),
+    q=ramp(9, 4),
+    k=ramp(4, 20),
+    v=ramp(20, 3),
+    g=WIDTHS,
+)
 
 # Vector maths
 

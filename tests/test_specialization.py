@@ -249,14 +249,15 @@ def with_weights(text, path):
     return w
 
 
+@pytest.mark.parametrize("cache", [True, False])
 @pytest.mark.parametrize("fate", ["rewritten", "cut", "gone"])
-def test_what_happens_to_the_files_changes_no_answer(tmp_path, fate):
+def test_what_happens_to_the_files_changes_no_answer(tmp_path, fate, cache):
     always = "(float[600] x, int64[1] a) => (y) { p = Mul(x, w)  y = ReduceMax(p, a) }"
     w = with_weights(always, tmp_path / "always.onnx")
     (tmp_path / "w.bin").unlink()
     with_weights("(float[n, n, 600] x) => (y) { y = MatMul(x, w) }", tmp_path / "seldom.onnx")
     always, seldom = (
-        tw.compile(tmp_path / f"{x}.onnx", strict=False) for x in ("always", "seldom")
+        tw.compile(tmp_path / f"{x}.onnx", strict=False, cache=cache) for x in ("always", "seldom")
     )
     if fate == "gone":
         (tmp_path / "w.bin").unlink()

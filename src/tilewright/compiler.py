@@ -93,8 +93,7 @@ def compile_source(
         return Model(builder.without_code(str(error)), threads, builder)
     if all(guard.strict for guard in found.executable.guards):
         return Model(found.executable, threads)
-    fingerprint = found.fingerprint if cache else origin.fingerprint_as_read(versions)
-    builder = VariantBuilder.rereading(origin, fingerprint, options, models)
+    builder = VariantBuilder.rereading(origin, found.fingerprint, versions, options, models)
     return Model(found.executable, threads, builder)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
@@ -70,23 +70,33 @@ class VariantBuilder:
 
     @classmethod
     def rereading(
-        cls, origin: Origin, fingerprint: bytes | None, options: Options, cache: ModelCache | None
+        cls,
+        origin: Origin,
+        fingerprint: bytes | None,
+        versions: Mapping[str, object],
+        options: Options,
+        cache: ModelCache | None,
     ) -> Self:
+        """Without a cache nothing has hashed the files, so their `versions` tell of a change."""
         source = origin.path or deepcopy(origin.source)  # The caller may edit a `ModelProto`.
-        has_files = bool(origin.path or (options.data_folder and origin.digest))
+        is_hashed = cache and (origin.path or (options.data_folder and origin.digest))
 
         def open() -> Reader:
             from tilewright.frontends.onnx import Reader
 
-            again = Origin(source, options.data_folder) if has_files else None
+            again = Origin(source, options.data_folder) if is_hashed else None
             gone = Error(
                 f"this call needs more code, but {origin.path or options.data_folder} has changed "
                 "or is gone since the model was compiled: compile it again"
             )
-            if again and again.digest != origin.digest:
+            if (again and again.digest != origin.digest) or not (
+                cache or origin.is_as_read(versions)
+            ):
                 raise gone
             reader = Reader(source, options, copy=True)
             if again and (again.fingerprint_as_read(reader.data_files) or b"") != fingerprint:
+                raise gone
+            if not (cache or origin.is_as_read(versions)):
                 raise gone
             return reader
 

@@ -59,10 +59,15 @@ class Origin:
 
     def fingerprint_as_read(self, versions: Mapping[str, object]) -> bytes | None:
         """None if a file has changed since, as it may then not be what was compiled."""
-        fingerprint, folder = self.fingerprint(versions), self._folder.path
+        fingerprint = self.fingerprint(versions)
+        return fingerprint if self.is_as_read(versions) else None
+
+    def is_as_read(self, versions: Mapping[str, object]) -> bool:
+        """Whether nothing has written the model since, nor the files that had these versions."""
+        folder = self._folder.path
         then = {folder / name: x for name, x in versions.items()} if folder else {}
         then |= {self.path: self._version} if self.path else {}
-        return fingerprint if all(version_of(path) == x for path, x in then.items()) else None
+        return all(version_of(path) == x for path, x in then.items())
 
 
 def _digest_of_file(path: Path) -> bytes | None:

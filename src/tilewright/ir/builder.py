@@ -15,12 +15,13 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
-from tilewright.ir.dtypes import BOOL, I64, INTEGERS, Array, DType, Scalar, working_type
+from tilewright.ir.dtypes import BOOL, I32, I64, INTEGERS, Array, DType, Scalar, working_type
 from tilewright.ir.folding import fold, may_fold, origin_of, scalar_of, sizes_of
 from tilewright.ir.functions import Combiner, Function
 from tilewright.ir.graph import Check, Graph, Node, Op, Sources, TensorType, expect
 from tilewright.ir.indexing import Index, unflatten
 from tilewright.ir.sizes import (
+    MAX_SIZE,
     Expr,
     Shape,
     Size,
@@ -79,6 +80,8 @@ class Builder:
             result = op.infer(*[x.type for x in operands])
             value = fold(op, operands, result)
             if value is not None and value.dtype == object:
+                for size in value.flat if result.dtype == I32 else ():
+                    self.require_at_most(size, MAX_SIZE, "the size <0> does not fit in int32")
                 return self.sizes(value, result.dtype)
             if value is not None:
                 return self.constant(value)

@@ -15,7 +15,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import FLOATS, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node, Op, TensorType, expect
-from tilewright.ir.ops import AlongAxis, Constant, Pointwise, Windows
+from tilewright.ir.ops import AlongAxis, Cast, Constant, Elementwise, Pointwise, Windows
 from tilewright.ir.sizes import Shape, Size, maximum, product
 from tilewright.records import record
 
@@ -51,13 +51,22 @@ class Gelu(Unary, Pointwise):
     """`x` times the normal distribution function of `x`, or its approximation by tanh."""
 
     approximate: bool = False
+    written: tuple[float, ...] | None = None
+    """The model's own `coefficients`, where it has rounded them, as in 0.7071."""
+
+    @property
+    def coefficients(self) -> tuple[float, ...]:
+        """Of the polynomial in `x` that erf or the sigmoid takes, from degree 0 up."""
+        slope = 2 * math.sqrt(2 / math.pi)
+        usual = (0, slope, 0, 0.044715 * slope) if self.approximate else (0, math.sqrt(0.5))
+        return self.written or usual
 
     def formula(self, b: Builder, x: Node) -> Node:
+        slope, cubic = self.coefficients[1], self.coefficients[-1]
         if self.approximate:
-            scale = 2 * math.sqrt(2 / math.pi)
-            inner = b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * scale), scale))
+            inner = b.mul(x, b.add(b.mul(b.mul(x, x), cubic), slope))
             return b.mul(x, b.apply(fn.SIGMOID, inner))
-        return b.mul(b.mul(x, 0.5), b.add(b.apply(fn.ERF, b.mul(x, math.sqrt(0.5))), 1))
+        return b.mul(b.mul(x, 0.5), b.add(b.apply(fn.ERF, b.mul(x, slope)), 1))
 
 
 @record
@@ -86,19 +95,26 @@ class Normalizer(Unary):
     def permuted(self, order: Order) -> Self:
         return replace(self, axes=tuple(sorted(places(self.axes, order))))
 
+
+@record
+class Exponential(Normalizer):
+    largest_shift: float | None = None
+    """Set where the model never subtracts +∞, so that one such input leaves the others defined."""
+
     def shifted(self, b: Builder, x: Node) -> Node:
-        return b.sub(x, b.reduce(Combiner.MAXIMUM, x, self.axes, keep=True))
+        peak = b.reduce(Combiner.MAXIMUM, x, self.axes, keep=True)
+        return b.sub(x, b.minimum(peak, self.largest_shift) if self.largest_shift else peak)
 
 
 @record
-class Softmax(Normalizer):
+class Softmax(Exponential):
     def formula(self, b: Builder, x: Node) -> Node:
         powers = b.apply(fn.EXP, self.shifted(b, x))
         return b.mul(powers, b.div(1, b.sum(powers, self.axes, keep=True)))
 
 
 @record
-class LogSoftmax(Normalizer):
+class LogSoftmax(Exponential):
     def formula(self, b: Builder, x: Node) -> Node:
         shifted = self.shifted(b, x)
         # The peak's 1 stays out of the sum, where it would swamp a log-probability near 0.
@@ -199,6 +215,14 @@ def _mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> Node:
     return values[function.outputs[0]]
 
 
+_MONOTONE_IN: dict[fn.Function, list[set[int]]] = {
+    **{function: [{0}, {1}] for function in (fn.ADD, fn.SUB, fn.MUL, fn.MAX, fn.MIN)},
+    **{function: [{0}] for function in (fn.DIV, fn.NEG, fn.TANH, fn.SIGMOID)},
+    fn.SELECT: [{1}, {2}, {1, 2}],
+}
+"""The sets of operands in which a function is monotone, while the others stay as they are."""
+
+
 @record
 class Attention(Composite):
     """`attention(q, k, v, *extras)` is `softmax(score(q @ kᵀ, *extras)) @ v`.
@@ -239,6 +263,23 @@ class Attention(Composite):
         extras = [rows] * (len(self.score.inputs) - 1)
         parameters = [whole] * (len(operands) - 3 - len(extras))
         return AxisMap((rows, whole, (*batch, None, width), *extras, *parameters), pinned=2)
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether, for any extras, the score only rises or only falls as the product rises."""
+        moving = {self.score.inputs[0]}
+        for node in self.score.nodes():
+            places = {i for i, x in enumerate(node.operands) if x in moving}
+            if not places:
+                continue
+            if isinstance(node.op, Elementwise):
+                allowed = _MONOTONE_IN.get(node.op.function, [])
+            else:
+                allowed = [{0}] if isinstance(node.op, Cast) and node.dtype in FLOATS else []
+            if places not in allowed:
+                return False
+            moving.add(node)
+        return True
 
     def adjusted(self, b: Builder, product: Node, *extras: Node) -> Node:
         """Applies `score` to whole tensors."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.ir.dtypes import BOOL, I32, I64, Array, Scalar, working_type
+from tilewright.ir.dtypes import BOOL, I32, I64, Array, DType, Scalar, working_type
 from tilewright.ir.graph import Node, Op, TensorType
 from tilewright.ir.indexing import Index
 from tilewright.ir.ops import (
@@ -31,6 +31,9 @@ GROWTH_LIMIT = 1 << 16
 
 WORK_LIMIT = 1 << 30
 """The most multiplications that folding one matmul may take."""
+
+ORDINARY_SIZE = 256
+"""Arithmetic that overflows at such sizes is not meant to compute one."""
 
 _abbreviated = np.frompyfunc(abbreviated, 1, 1)
 
@@ -78,9 +81,9 @@ def sizes_of(node: Node) -> Array | None:
     if isinstance(op, Broadcast):
         source = sizes_of(node.operands[0])
         return None if source is None else op.evaluate(source)
-    # Exporters carry sizes through i32, and sizes that fit come back unchanged.
+    # Exporters carry sizes through i32. The builder has the run check that they fit.
     if isinstance(op, Cast) and op.dtype == I32 and isinstance(node.operands[0].op, Sizes):
-        return sizes_of(node.operands[0])
+        return _if_plausible(sizes_of(node.operands[0]), I32)
     value = constant_of(node)
     return value.astype(object) if value is not None and value.dtype.kind in "iub" else None
 
@@ -154,24 +157,30 @@ def _fold_sizes(op: Op, operands: Sequence[Node], result: TensorType) -> Array |
     match op:
         case View() | Concat():
             return op.evaluate(*values)
-        case Cast() if op.dtype == I64:
-            return values[0]
+        case Cast() if op.dtype in (I64, I32):
+            return _if_plausible(values[0], op.dtype)
         case Gather() if all(is_static(index.flat) for index in values[1:]):
             return op.evaluate(values[0], *(index.astype(I64) for index in values[1:]))
         case Elementwise() if op.function.on_sizes:
             meaning = np.frompyfunc(op.function.on_sizes, len(values), 1)
-            folded = np.asarray(meaning(*values), object)
-            is_plausible = all(map(_is_plausible, folded.flat))
-            return np.asarray(_abbreviated(folded), object) if is_plausible else None
+            return _if_plausible(meaning(*values), result.dtype)
         case Reduce() if values[0].size and op.combiner.value.on_sizes:
             folded = values[0]
             for axis in reversed(op.axes):
                 folded = np.frompyfunc(op.combiner.value.on_sizes, 2, 1).reduce(folded, axis)
-            return np.asarray(_abbreviated(folded), object)
+            return _if_plausible(folded, result.dtype)
     return None
 
 
-def _is_plausible(size: Size | None) -> bool:
-    """Sizes never wrap around, so a huge multiple of one, as in a hash, is left to the run."""
-    factors = [] if size is None else [n for atoms, n in terms(size).items() if atoms]
-    return size is not None and all(abs(factor) <= MAX_SIZE for factor in factors)
+def _if_plausible(values: object, dtype: DType) -> Array | None:
+    """Sizes never wrap, so a huge multiple or power of one, as in a hash, is left to the run."""
+    sizes, most = np.asarray(values, object), 2**31 if dtype == I32 else 2**63
+    for size in sizes.flat:
+        if size is None or (isinstance(size, int) and dtype == I32 and not -most <= size < most):
+            return None
+        for atoms, factor in terms(size).items():
+            if atoms and (
+                abs(factor) > MAX_SIZE or abs(factor) * ORDINARY_SIZE ** len(atoms) >= most
+            ):
+                return None
+    return np.asarray(_abbreviated(sizes), object)

@@ -200,7 +200,7 @@ def test_a_step_of_zero_is_refused():
         read_text(CASES["for"][0].replace("step %c2", "step %c0"))
 
 
-def running(predicate, compared, picked):
+def running(predicate, compared, picked, extremum=None):
     maps = "affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i)>"
     start = "0xFF800000" if (predicate[1] == "g") == (compared == picked) else "0x7F800000"
     positions = picked.replace("%x", "%j").replace("%best", "%at")
@@ -215,26 +215,42 @@ def running(predicate, compared, picked):
         ^bb0(%x: f32, %best: f32, %at: index):
           %j = linalg.index 1 : index
           %c = arith.cmpf {predicate}, {compared} : f32
-          %y = arith.select %c, {picked} : f32
+          %y = {extremum or f"arith.select %c, {picked}"} : f32
           %k = arith.select %c, {positions} : index
           linalg.yield %y, %k : f32, index
         }} -> (tensor<3xf32>, tensor<3xindex>)""",
     )
 
 
+nan = np.nan
+TERMS = np.float32(
+    [
+        [[1, 7, -2, 7, -2], [4, 4, 4, 4, 4], [2, 9, 0, 1, nan]],
+        [[9, -9, nan, 1, 2], [nan, 3, 3, 1, 1], [nan, 5, nan, -np.inf, np.inf]],
+        [[9, nan, 0, nan, -np.inf], [nan, nan, nan, nan, nan], [1, 2, nan, 2, 1]],
+    ]
+)
+
+
 @pytest.mark.parametrize("predicate", [x + y for x in "ou" for y in ("gt", "ge", "lt", "le")])
 def test_a_running_extremum_in_every_order(predicate):
-    """The oracle is the loop itself. Its NaN comes last, where no later term can replace it."""
-    rows = np.float32([[1, 7, -2, 7, -2], [4, 4, 4, 4, 4], [2, 9, 0, 1, np.nan]])
+    """The oracle is the loop itself, in which the next term replaces a NaN that was taken."""
     relation = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
-    for compared, picked in itertools.product(["%x, %best", "%best, %x"], repeat=2):
-        text, expected = running(predicate, compared, picked), []
-        for row in rows:
+    orders = ["%x, %best", "%best, %x"]
+    for compared, picked, other in itertools.product(orders, orders, [None, "imumf", "numf"]):
+        side = "max" if (predicate[1] == "g") == (compared == picked) else "min"
+        text = running(predicate, compared, picked, other and f"arith.{side}{other} %x, %best")
+        merge = other and getattr(np, f"{side}imum" if other == "imumf" else f"f{side}")
+        expected = []
+        for row in TERMS.reshape(-1, 5):
             best, at = -np.inf if "0xFF8" in text else np.inf, 0
             for j, x in enumerate(row):
                 pair = (x, best) if compared.startswith("%x") else (best, x)
-                holds = predicate[0] == "u" if np.isnan(x) else relation[predicate[1:]](*pair)
-                best, at = (x, j) if holds == picked.startswith("%x") else (best, at)
+                is_ordered = not np.isnan(pair).any()
+                holds = relation[predicate[1:]](*pair) if is_ordered else predicate[0] == "u"
+                takes = holds == picked.startswith("%x")
+                best, at = merge(x, best) if other else x if takes else best, j if takes else at
             expected.append((best, at))
-        values, places = zip(*expected, strict=True)
-        check(text, [([rows], [np.float32(values), np.int64(places)])], interpreted)
+        values, places = np.reshape(expected, (-1, 3, 2)).transpose(2, 0, 1)
+        calls = zip(TERMS, np.float32(values), np.int64(places), strict=True)
+        check(text, [([rows], results) for rows, *results in calls], interpreted)

@@ -11,14 +11,11 @@ from tilewright.ir.sizes import Symbol, product
 
 
 class Speller(Builder):
-    """A builder that makes choices. `flaw` names the one mistake that it is to make, if any.
+    """A builder that makes choices. `flaw` names the one mistake that it is to make, if any."""
 
-    With `in_full` it makes the same choices, but never shortens a constant.
-    """
-
-    def __init__(self, seed, flaw=None, in_full=False):
+    def __init__(self, seed, flaw=None):
         super().__init__()
-        self.random, self.flaw, self.in_full = random.Random(seed), flaw, in_full
+        self.random, self.flaw = random.Random(seed), flaw
         self.choices, self.values = [], {}
         self.dynamic = seed % 2
         self.dtype = self.random.choice([F32, F32, F32, F64, F16, BF16])
@@ -161,8 +158,7 @@ class Speller(Builder):
 
     def printed(self, value):
         """A constant in full, or as it is printed in papers."""
-        chosen = self.pick(value, round(value, 10), round(value, 4))
-        return value if self.in_full else chosen
+        return self.pick(value, round(value, 10), round(value, 4))
 
     def rows(self):
         """An input, perhaps computed, and some axes of it."""

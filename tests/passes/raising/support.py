@@ -23,8 +23,8 @@ def raised(program):
     return Counter(op.name for op in ops if isinstance(op, Composite)), context.remarks
 
 
-def raised_and_right(program, inputs, tolerance=1e-6, meant=None):
-    expected = interpret(meant or program, inputs, wide=True)
+def raised_and_right(program, inputs, tolerance=1e-6):
+    expected = interpret(program, inputs, wide=True)
     result = raised(program)
     for name, actual in interpret(program, inputs, wide=True).items():
         assert_close(actual, expected[name], tolerance)

@@ -1,7 +1,8 @@
 """Finds the keys at the end that are masked for every query of a task, so that it can skip them.
 
 That is half of causal attention, and all of the padding. Nothing here knows how a mask is spelled:
-a position is masked if its score is hopeless whatever the product.
+a position is masked if its score is hopeless whatever the product. For a monotone score, the two
+extremes show that.
 """
 
 import math
@@ -27,7 +28,7 @@ def _masked_keys_add_nothing(head: Head) -> Value:
 def keys_needed(head: Head) -> Size:
     """All of them if some query is masked whole, since its result then depends on every key."""
     b, elements, keys = head.task.b, head.task.elements, head.k.rows
-    if not head.extras:
+    if not (head.extras and head.op.is_monotone):
         return keys
     first, count = head.queries
     width = elements.width_for(keys)

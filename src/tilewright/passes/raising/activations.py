@@ -25,21 +25,18 @@ from tilewright.rewrite.patterns import applies, apply
 PRINTED = 2.5e-5
 """The relative error of the constants as they are commonly printed: 1.4142, 0.7071 and 0.7979."""
 
-_SLOPE = 2 * math.sqrt(2 / math.pi)
-
 
 class _Activation(NamedTuple):
     op: Composite
     gate: fn.Function
     argument: tuple[float, ...]
     """The polynomial's coefficients, from degree 0 up."""
-    precision: float
 
 
 _ACTIVATIONS = (
-    _Activation(Gelu(), fn.ERF, (0, math.sqrt(0.5)), PRINTED),
-    _Activation(Gelu(approximate=True), fn.SIGMOID, (0, _SLOPE, 0, _SLOPE * 0.044715), PRINTED),
-    _Activation(Silu(), fn.SIGMOID, (0, 1), 0),
+    _Activation(Gelu(), fn.ERF, Gelu().coefficients),
+    _Activation(Gelu(approximate=True), fn.SIGMOID, Gelu(approximate=True).coefficients),
+    _Activation(Silu(), fn.SIGMOID, (0, 1)),
 )
 
 
@@ -86,9 +83,11 @@ def _polynomial(algebra: Algebra, element: Element, x: Element, depth: int = 4) 
 def _activation(gate: fn.Function, argument: Array, tolerance: float) -> Composite:
     alike = [a for a in _ACTIVATIONS if a.gate is gate and len(a.argument) == len(argument)]
     for activation in alike:
-        precision = activation.precision + tolerance
-        if np.allclose(argument, activation.argument, rtol=precision, atol=0):
-            return activation.op
+        op, usual = activation.op, activation.argument
+        if np.allclose(argument, usual, rtol=tolerance, atol=0):
+            return op
+        if isinstance(op, Gelu) and np.allclose(argument, usual, rtol=PRINTED + tolerance, atol=0):
+            return Gelu(op.approximate, written=tuple(argument.tolist()))
     found = " + ".join(f"{c:.6g}*x^{degree}" for degree, c in enumerate(argument) if c)
     name = f"a {alike[0].op.name}" if alike else "an activation"
     raise NearMissError(f"not {name}: its constants differ, as the gate is {gate}({found})")

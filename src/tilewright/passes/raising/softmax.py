@@ -8,8 +8,8 @@ import math
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import LogSoftmax, Softmax
-from tilewright.ir.dtypes import limits
+from tilewright.ir.composites import Exponential, LogSoftmax, Softmax
+from tilewright.ir.dtypes import limits, working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
@@ -55,8 +55,11 @@ def _row_maximum(frame: CoordinateFrame, shift: Element, name: str) -> Element |
 
 def _unshifted(
     frame: CoordinateFrame, d: Element, axes: tuple[int, ...], name: str
-) -> tuple[Element, float]:
-    """`x` and `k` for which `d` is `k * (x - max(x))`, or else `d` and 1."""
+) -> tuple[Element, float, bool]:
+    """`x` and `k` for which `d` is `k * (x - max(x))`, or else `d` and 1.
+
+    The flag says whether any maximum is taken off that `x`, even +∞.
+    """
     shifts = [term.lone for term in Algebra(frame).terms(d) if term.lone]
     maxima = {shift: found for shift in shifts if (found := _row_maximum(frame, shift, name))}
     for shift, maximum in maxima.items():
@@ -70,14 +73,17 @@ def _unshifted(
         k = abs(terms[0].coefficient)
         if algebra.same_terms(terms, [Monomial.of(x) * k, Monomial.of(shift) * -k]):
             # A factor above 1 could overflow if it came before the subtraction.
-            return (x, k) if k <= 1 else (d, 1)
+            return (x, k, not _ZERO_IF_INFINITE.fits(shift.node)) if k <= 1 else (d, 1, False)
     if maxima:
         raise NearMissError(f"not a {name}: the maximum is of another tensor, or along other axes")
-    return d, 1
+    return d, 1, False
 
 
-def _scaled(b: Builder, x: Node, k: float) -> Node:
-    return x if k == 1 else b.mul(x, k)
+def _emit(
+    b: Builder, kind: type[Exponential], axes: tuple[int, ...], x: Node, k: float, by_any: bool
+) -> Node:
+    largest_shift = None if by_any else float(limits(working_type(x.dtype)).max)
+    return b.emit(kind(axes, largest_shift), x if k == 1 else b.mul(x, k))
 
 
 @raises(_SUM_OF_EXP)
@@ -126,10 +132,10 @@ def softmax(b: Builder, root: Node, anchor: Node, op: ops.Reduce) -> Node | None
         raise NearMissError("not a softmax: the sum is not over the values that it divides")
     if not algebra.same(monomial.scalar, ONE):
         raise NearMissError(f"not a softmax: it adds up to {monomial.coefficient:g}, not to 1")
-    x, k = _unshifted(frame, frame.operands(row.operand)[0], row.axes, "softmax")
-    scaled = _scaled(b, frame.tensor(b, x, widest(root, anchor, x.node)), k)
+    x, k, by_any = _unshifted(frame, frame.operands(row.operand)[0], row.axes, "softmax")
+    tensor = frame.tensor(b, x, widest(root, anchor, x.node))
     rest = Monomial(1.0, monomial.without(total, row.operand).powers)
-    return algebra.assemble(b, b.emit(Softmax(row.axes), scaled), rest)
+    return algebra.assemble(b, _emit(b, Softmax, row.axes, tensor, k, by_any), rest)
 
 
 @raises(_SUM_OF_EXP)
@@ -143,15 +149,15 @@ def log_softmax(b: Builder, root: Node, anchor: Node, op: ops.Reduce) -> Node | 
     if log is None or row is None or not applies(row.operand.node, fn.EXP):
         return None
     (d,) = frame.operands(row.operand)
-    x, k = _unshifted(frame, d, row.axes, "log-softmax")
+    x, k, by_any = _unshifted(frame, d, row.axes, "log-softmax")
     algebra = Algebra(frame, x)
     wanted = [*algebra.terms(d), Monomial.of(log) * -1]
     if not algebra.same_terms(algebra.terms(frame.top), wanted):
         raise NearMissError(
             "not a log-softmax: the sum is not over the values that it is taken from"
         )
-    scaled = _scaled(b, frame.tensor(b, x, widest(root, anchor, x.node)), k)
-    return b.cast(b.emit(LogSoftmax(row.axes), scaled), root.dtype)
+    tensor = frame.tensor(b, x, widest(root, anchor, x.node))
+    return b.cast(_emit(b, LogSoftmax, row.axes, tensor, k, by_any), root.dtype)
 
 
 @raises(ANY.single_use())
@@ -165,4 +171,6 @@ def log_or_exp_of_softmax(
     if not applies(root, function) or operands[0].node is not anchor:
         return None
     x = b.cast(anchor.operands[0], widest(root, anchor))
-    return b.cast(frame.viewed_like(b, operands[0], b.emit(other(op.axes), x)), root.dtype)
+    return b.cast(
+        frame.viewed_like(b, operands[0], b.emit(other(**op.attributes()), x)), root.dtype
+    )

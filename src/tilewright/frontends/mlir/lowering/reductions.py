@@ -23,7 +23,7 @@ from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.indexing import Index, flatten
-from tilewright.ir.sizes import product
+from tilewright.ir.sizes import Size, product
 from tilewright.records import record
 
 
@@ -35,6 +35,11 @@ class Fold:
     unsigned: bool = False
     skips_nan_terms: bool = False
     skips_nan_start: bool = False
+
+    @property
+    def restarts(self) -> bool:
+        """Whether it takes a NaN, which the next term then replaces."""
+        return self.skips_nan_start and not self.skips_nan_terms
 
 
 _SUM, _MAX, _MIN = Combiner.SUM, Combiner.MAXIMUM, Combiner.MINIMUM
@@ -149,7 +154,7 @@ class Reductions:
         while name != output.accumulator:
             term, name = self._step(name, output)
             terms.append(term)
-        if len({term.fold for term in terms}) > 1:
+        if any(term.fold != terms[0].fold or term.fold.restarts for term in terms[1:]):
             raise UnsupportedError(_UNKNOWN)
         return terms
 
@@ -204,8 +209,6 @@ class Reductions:
         dtype = self.outputs[rival].init.dtype
         if dtype not in (FLOATS if floats else INTEGERS):
             return None
-        # A NaN that is taken is replaced by the next term. Terms may come in any order, and
-        # with NaNs last this is a maximum that passes them on.
         takes_nan = floats and unsigned != inverted
         fold = Fold(
             _MAX if greater else _MIN, unsigned and not floats, floats and not takes_nan, takes_nan
@@ -222,6 +225,29 @@ class Reductions:
 
     def _others(self, kept: Loops) -> list[int]:
         return [loop for loop in range(len(self.space.sizes)) if loop not in kept]
+
+    def _steps(self, kept: Loops) -> tuple[Size, Size]:
+        """The number of an iteration among those of one result, and how many there are."""
+        loops = self._others(kept)
+        shape = self.space.shape(loops)
+        return flatten(tuple(self.space.coordinates[loop] for loop in loops), shape), product(shape)
+
+    def _last_nan(self, x: Indexed, kept: Loops) -> Indexed:
+        """Its step, or a negative number if there is none."""
+        is_nan, (step, _) = self.space.apply(fn.IS_NAN, x), self._steps(kept)
+        return self._over(_MAX, self.space.apply(fn.SELECT, is_nan, step, -1), kept)
+
+    def _restarted(
+        self, x: Indexed, start: Indexed, combiner: Combiner, kept: Loops
+    ) -> tuple[Indexed, Indexed]:
+        """Only what follows the last NaN counts, unless nothing does."""
+        apply, (step, count), last = self.space.apply, self._steps(kept), self._last_nan(x, kept)
+        is_replaced = apply(fn.LE, step, apply(fn.MIN, last, count - 2))
+        is_lost = apply(fn.AND, apply(fn.IS_NAN, start), apply(fn.LT, 0, count))
+        is_lost = apply(fn.OR, is_lost, apply(fn.LE, 0, last))
+        return self._or_identity(is_replaced, x, combiner), self._or_identity(
+            is_lost, start, combiner
+        )
 
     def _ordered(self, fold: Fold, x: Indexed) -> Indexed:
         """`x` in a type whose own order and arithmetic are those of `fold`."""
@@ -244,13 +270,15 @@ class Reductions:
         if len(term.factors) == 2:
             total = contract(space, x, term.factors[1], kept)
             x = space.apply(fn.MUL, *term.factors)
+        if fold.restarts:
+            x, start = self._restarted(x, start, combiner, kept)
         if fold.skips_nan_terms:
             total = self._over(
                 combiner, self._or_identity(space.apply(fn.IS_NAN, x), x, combiner), kept
             )
         total = total or self._over(combiner, self._ordered(fold, x), kept)
         start = self._ordered(fold, start)
-        if fold.skips_nan_start and _may_be_nan(start.node):
+        if fold.skips_nan_start and fold.skips_nan_terms and _may_be_nan(start.node):
             nothing = self._over(_MIN, space.apply(fn.IS_NAN, x), kept)
             replaced = space.apply(
                 fn.AND, space.apply(fn.IS_NAN, start), space.apply(fn.NOT, nothing)
@@ -269,39 +297,47 @@ class Reductions:
         tracked = [(t.fold.combiner, t.fold.unsigned, t.factors) for t in terms]
         valid = tracked == [(fold.combiner, fold.unsigned, (value,))]
         valid &= choice.otherwise == output.accumulator and extremum.index == output.index
-        starts_anew = terms[0].fold.skips_nan_start or fold.skips_nan_start
+        tracker = terms[0].fold
+        starts_anew = tracker.skips_nan_start or fold.skips_nan_start
+        valid &= fold.restarts or not tracker.restarts
         if not valid or (starts_anew and _may_be_nan(extremum.init)):
             raise UnsupportedError(_UNKNOWN)
-        loops = self._others(kept)
-        count = product(space.shape(loops))
-        step = flatten(tuple(space.coordinates[loop] for loop in loops), space.shape(loops))
+        step, count = self._steps(kept)
         x, rival = (
             self._ordered(fold, v) for v in (value, space.read(extremum.init, output.index))
         )
         beats = fn.LT if choice.strict else fn.LE
         counts = space.apply(beats, *((rival, x) if fold.combiner is _MAX else (x, rival)))
-        if x.node.dtype in FLOATS and not (terms[0].fold.skips_nan_terms or starts_anew):
+        if x.node.dtype in FLOATS and not (tracker.skips_nan_terms or starts_anew):
             # Once the extremum is NaN, nothing beats it.
             nans = space.apply(fn.SELECT, space.apply(fn.IS_NAN, x), step, count)
             counts = space.apply(
                 fn.AND, counts, space.apply(fn.LT, step, self._over(_MIN, nans, kept))
             )
+        last_nan = self._last_nan(x, kept) if fold.restarts else None
+        if last_nan and tracker.restarts:
+            is_later = space.apply(fn.LT, last_nan, step)
+            counts = space.apply(fn.SELECT, space.apply(fn.LT, last_nan, 0), counts, is_later)
         best = self._over(
             fold.combiner, self._or_identity(space.apply(fn.NOT, counts), x, fold.combiner), kept
         )
         wins = space.apply(fn.AND, counts, space.apply(fn.EQ, x, best))
         pick, none = (_MIN, count) if choice.strict else (_MAX, -1)
-        if fold.skips_nan_start:  # It takes NaNs, which come last.
-            nans = space.apply(fn.IS_NAN, x)
-            wins = space.apply(fn.SELECT, self._over(_MAX, nans, kept), nans, wins)
         winner = self._over(pick, space.apply(fn.SELECT, wins, step, none), kept)
+        is_won = self._over(_MAX, wins, kept)
+        if last_nan:  # The comparison takes a NaN, and every term while the extremum is one.
+            has_nan = space.apply(fn.LE, 0, last_nan)
+            stays_nan = not tracker.skips_nan_terms and not tracker.restarts
+            latest = space.apply(fn.MAX, last_nan, space.apply(fn.SELECT, is_won, winner, -1))
+            winner = space.apply(fn.SELECT, has_nan, count - 1 if stays_nan else latest, winner)
+            is_won = space.apply(fn.OR, is_won, has_nan)
         taken = self._value(choice.taken, output.init)
         if self.scope[choice.taken] == step:
             taken = winner
         else:
             elsewhere = space.apply(fn.NOT, space.apply(fn.EQ, step, winner))
             taken = self._over(_MAX, self._or_identity(elsewhere, taken, _MAX), kept)
-        return space.apply(fn.SELECT, self._over(_MAX, wins, kept), taken, start)
+        return space.apply(fn.SELECT, is_won, taken, start)
 
     def _scattered(self, output: Output) -> Node:
         """An output whose map is no projection, such as a histogram's or a transposed window's."""

@@ -1,6 +1,6 @@
 """Operators that read or change a shape, and leave the elements in place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright.frontends.common.shapes import natural_sizes, size_from
 from tilewright.frontends.onnx.node import OnnxNode
@@ -9,7 +9,19 @@ from tilewright.frontends.onnx.values import Value
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import MAX_SIZE, Expr, Shape, Size, known_le, maximum, product, symbols_in
+from tilewright.ir.sizes import (
+    MAX_SIZE,
+    Expr,
+    Shape,
+    Size,
+    known_le,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    symbols_in,
+    terms,
+)
 
 
 @operator("Identity", "MemcpyFromHost", "MemcpyToHost")
@@ -30,15 +42,28 @@ def size(b: Builder, node: OnnxNode) -> Node:
 
 @operator("Reshape")
 def reshape(b: Builder, node: OnnxNode) -> Node:
-    """A size that comes from a shape stands for itself, even where it turns out to be 0."""
     x, sizes = node[0], node.sizes(1)
     copied = () if node.flag("allowzero") else x.shape
     sizes = [copied[i] if n == 0 and i < len(copied) else n for i, n in enumerate(sizes)]
     too_large = [n for n in sizes if isinstance(n, int) and n > MAX_SIZE]
     expect(not too_large, f"the shape {sizes} has a size beyond the limit of {MAX_SIZE}")
     expect(sizes.count(-1) <= 1, f"the shape {sizes} leaves more than one size open")
-    if any(symbol.signed for symbol in symbols_in(sizes)):
-        sizes = _resolved_during_run(b, x, sizes, copied)
+    is_data = any(symbol.signed for symbol in symbols_in(sizes))
+    coded = [
+        i for i, n in enumerate(sizes) if is_data and isinstance(n, Expr) and not known_le(0, n)
+    ]
+    for i in coded:
+        b.require_at_most(-1, sizes[i], "a shape holds the negative size <1>")
+    plain = [maximum(n, 0) if i in coded else n for i, n in enumerate(sizes)]
+    meant = _with_zeros_copied(plain, copied)
+    if is_data and x.type.count != product(plain):
+        sizes = _resolved_during_run(b, x, meant, {i: sizes[i] for i in coded}, copied)
+    else:  # Later sizes would not simplify after `meant`, so only the calls that need it get it.
+        claim = f"a computed size of 0 stands for the input's own at node '{node.name}'"
+        copies = meant != plain and node.scope.model.assumed.is_zero(
+            b, 1 - minimum(sum(meant) - sum(plain), _fits(meant, x.type.count)), claim
+        )
+        sizes = meant if copies else plain
     if -1 in sizes:
         others = product(n for n in sizes if n != -1)
         expect(others != 0, f"the open size in {sizes} could be anything")
@@ -46,17 +71,34 @@ def reshape(b: Builder, node: OnnxNode) -> Node:
     return b.reshape(x, sizes)
 
 
+def _with_zeros_copied(sizes: Sequence[Size], copied: Sequence[Size]) -> list[Size]:
+    """Where a symbolic size turns out to be 0, it is the code for the size in `copied`."""
+
+    def meant(size: Size, own: Size) -> Size:
+        if isinstance(size, int) or known_le(1, size) or known_le(own, size * MAX_SIZE):
+            return size
+        # From `[b*s, …]` to `[b, s, …]`, a `b` of 0 copies a 0.
+        factors = [atom for atoms in terms(size) for atom in atoms] if len(terms(size)) == 1 else []
+        if factors and all(substitute(own, {atom: 0}) == 0 for atom in factors):
+            return size
+        return size + maximum(1 - maximum(size, -size), 0) * own
+
+    return [*map(meant, sizes, copied), *sizes[len(copied) :]]
+
+
+def _fits(sizes: Sequence[Size], count: Size) -> Size:
+    """1 if a tensor of `count` elements can have these sizes, and else 0."""
+    known = product(n for n in sizes if n != -1)
+    if -1 in sizes:
+        return minimum(known, maximum(1 - count % maximum(known, 1), 0))
+    return maximum(1 - maximum(known - count, count - known), 0)
+
+
 def _resolved_during_run(
-    b: Builder, x: Node, sizes: Sequence[Size], copied: Sequence[Size]
+    b: Builder, x: Node, sizes: Sequence[Size], coded: Mapping[int, Size], copied: Sequence[Size]
 ) -> list[Size]:
-    """Resolves the computed sizes that may turn out to be one of the codes 0 and -1."""
-    coded = [i for i, n in enumerate(sizes) if isinstance(n, Expr) and not known_le(0, n)]
-    for i in coded:
-        b.require_at_most(-1, sizes[i], "a shape holds the negative size <1>")
-    resolved = [maximum(n, 0) if i in coded else n for i, n in enumerate(sizes)]
-    if x.type.count == product(resolved):
-        return resolved
-    given = {i: b.sizes(sizes[i]) for i in coded}
+    """`coded` has, by position, the sizes that may turn out to be one of the codes 0 and -1."""
+    resolved, given = list(sizes), {i: b.sizes(size) for i, size in coded.items()}
     volume = b.sizes(product(n for i, n in enumerate(sizes) if i not in coded))
     for i in coded:
         if i < len(copied):
