@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright.integrations.session import InferenceSession, SessionOptions
     from tilewright.language import LanguageModel
     from tilewright.reports.explain import explain
+    from tilewright.reports.tuning import tune
     from tilewright.runtime.executable import TensorSpec
     from tilewright.runtime.model import Model, load
     from tilewright.runtime.stream import Stream
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "load",
     "replace_onnxruntime",
+    "tune",
 ]
 
 # Imported on first use, so that a process that only loads models never imports the compiler.
@@ -38,6 +40,7 @@ _HOMES = {
     "explain": "reports.explain",
     "load": "runtime.model",
     "replace_onnxruntime": "integrations.replacement",
+    "tune": "reports.tuning",
     "InferenceSession": "integrations.session",
     "LanguageModel": "language",
     "Model": "runtime.model",

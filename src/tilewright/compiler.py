@@ -10,7 +10,7 @@ from tilewright.cache.origin import Origin
 from tilewright.errors import Error
 from tilewright.frontends import Source, check_source, format_of, read
 from tilewright.frontends.values import CallNeededError
-from tilewright.options import Options, Shapes, StatePairs
+from tilewright.options import Bits, Options, Precision, Shapes, StatePairs
 from tilewright.progress import LOGGER, compiling
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
@@ -31,7 +31,7 @@ def compile(
     function: str | None = None,
     optimize: bool = True,
     cache: bool = True,
-    precision: int | None = None,
+    precision: Bits = None,
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
@@ -41,7 +41,8 @@ def compile(
 
     `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
     an MLIR file's functions. Without `optimize` nothing is raised or fused. `precision` says
-    how many bits the operands of products need: 16, 8 or 4 trade accuracy for speed.
+    how many bits the operands of products need: 16, 8 or 4 trade accuracy for speed. A dict
+    says it by node, as in `{"*": 8, "/stem/*": 16}`.
 
     `outputs` lists what to compute, as in `["logits[:, -1:]"]`. `state` maps outputs to the inputs
     that they feed in a stream, or is `"auto"`. Without `strict`, sizes that share a name may
@@ -103,7 +104,7 @@ def compile_program(
     target: str = "host",
     threads: int | None = None,
     optimize: bool = True,
-    precision: int | None = None,
+    precision: Precision | None = None,
 ) -> Model:
     """Rewrites the program's graph in place."""
     options = Options.checked(target=target, optimize=optimize, precision=precision)

@@ -2,8 +2,9 @@
 
 import hashlib
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
+from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
@@ -13,6 +14,11 @@ from tilewright.records import record
 PRECISIONS = (32, 16, 8, 4)
 FULL_PRECISION = 32
 """Products keep the model's own types, even where those are wider."""
+
+EVERY_NODE = "*"
+
+Bits: TypeAlias = int | Mapping[str, int | None] | None
+"""`precision` as a caller gives it."""
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 """By input: a number pins a size, a string names it, and None leaves it as the model has it."""
@@ -35,6 +41,40 @@ class Weight:
 
 
 @record
+class ByNode:
+    """A precision for each pattern over the names of nodes."""
+
+    patterns: tuple[tuple[str, int], ...]
+    may_miss: bool = False
+    """Whether a pattern may match nothing, as it was given for several graphs."""
+
+    def last_match(self, aliases: Sequence[str]) -> tuple[str, int] | None:
+        return next((x for x in reversed(self.patterns) if _fits(x[0], aliases)), None)
+
+    def require_matches(self, aliases: Iterable[str]) -> None:
+        """`aliases` are the names and module paths of all of a model's nodes."""
+        if self.may_miss:
+            return
+        known = sorted({*aliases})
+        for pattern, _ in self.patterns:
+            if pattern != EVERY_NODE and not _fits(pattern, known):
+                from difflib import get_close_matches
+
+                hints = [f": did you mean {x!r}?" for x in get_close_matches(pattern, known, 1)]
+                raise Error(f"precision: no node or module matches {pattern!r}{''.join(hints)}")
+
+
+Precision: TypeAlias = int | ByNode
+
+
+def _fits(pattern: str, names: Sequence[str]) -> bool:
+    if "*" not in pattern:
+        return pattern in names
+    only_stars = pattern.replace("[", "[[]").replace("?", "[?]")
+    return any(fnmatchcase(name, only_stars) for name in names)
+
+
+@record
 class Options:
     """All that decides a model's code, beside its source and the machine."""
 
@@ -42,7 +82,7 @@ class Options:
     shapes: Shapes = field(default_factory=dict)
     function: str | None = None
     optimize: bool = True
-    precision: int = FULL_PRECISION
+    precision: Precision = FULL_PRECISION
     outputs: tuple[str, ...] | None = None
     state: StatePairs | None = None
     strict: bool = True
@@ -79,13 +119,26 @@ class Options:
         )
 
 
-def checked_precision(precision: object) -> int:
-    """How many bits the operands of a product need."""
+def checked_precision(precision: object, may_miss: bool = False) -> Precision:
+    """How many bits the operands of products need."""
+    if isinstance(precision, ByNode):
+        return precision
+    if not isinstance(precision, Mapping):
+        return _checked_bits(precision, "precision")
+    if odd := [x for x in precision if not isinstance(x, str)]:
+        raise Error(f"the keys of precision must be patterns, as in '/stem/*', not {odd[0]!r:.80}")
+    patterns = {str(x): _checked_bits(bits, f"precision[{x!r}]") for x, bits in precision.items()}
+    if patterns.keys() <= {EVERY_NODE}:
+        return patterns.get(EVERY_NODE, FULL_PRECISION)
+    return ByNode(tuple(patterns.items()), may_miss)
+
+
+def _checked_bits(precision: object, subject: str) -> int:
     if precision is None:
         return FULL_PRECISION
     if isinstance(precision, Integral) and int(precision) in PRECISIONS:
         return int(precision)
-    raise Error(f"precision must be None, 32, 16, 8 or 4, not {precision!r:.80}")
+    raise Error(f"{subject} must be None, 32, 16, 8 or 4, not {precision!r:.80}")
 
 
 def _checked_shapes(shapes: Any) -> Shapes:

@@ -26,7 +26,9 @@ from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.ir.verifier import MalformedGraphError, verify
 from tilewright.kernels.launches import Launch
+from tilewright.options import ByNode
 from tilewright.passes.assemble import assemble_concats
+from tilewright.passes.budgets import product_names
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose
 from tilewright.passes.narrow import narrow_products
@@ -98,6 +100,8 @@ def pass_names(optimize: bool) -> list[str]:
 
 
 def run_passes(program: Program, context: Context, names: Iterable[str] | None = None) -> None:
+    if isinstance(context.precision, ByNode) and not context.products:
+        context.products = product_names(program.graph)
     for name in pass_names(context.optimize) if names is None else names:
         reached(f"pass {name}")
         with timed(name):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import bench, chat, demo, inspecting, running
+from tilewright.cli import bench, chat, demo, inspecting, running, tuning
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
@@ -24,6 +24,7 @@ for command in (
     bench.bench,
     inspecting.explain,
     inspecting.check,
+    tuning.tune,
     inspecting.opt,
 ):
     app.command()(command)

@@ -30,14 +30,14 @@ def chat(
     stop: Annotated[list[str] | None, Option(help="Text that ends a reply.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the draws repeatable.")] = None,
     stats: Annotated[bool, Option("--stats", help="Print tokens a second.")] = False,
-    precision: options.Precision = 8,
+    precision: options.Precision = "8",
     threads: options.Threads = None,
     cache: options.Cache = True,
 ) -> None:
     """Chats with a language model. Each line of standard input is a turn."""
     from tilewright.language import LanguageModel
 
-    model = LanguageModel(source, precision, threads, cache=cache)
+    model = LanguageModel(source, options.parse_precision(precision), threads, cache=cache)
     messages = [] if system is None else [{"role": "system", "content": system}]
     for turn in _turns():
         messages.append({"role": "user", "content": turn})

@@ -160,16 +160,18 @@ def check(
 
 
 def _show_accuracy(program: Program, context: Context, feed: options.Arrays) -> None:
-    from tilewright.reports.accuracy import output_errors, product_errors
+    from tilewright.reports.accuracy import effects, output_errors
+    from tilewright.reports.probe import Probe
 
+    program = dataclasses.replace(program, declared=None, pairs={})
     with working("Comparing with full precision"):
         outputs = output_errors(program, context, feed)
-        products = product_errors(program, context, feed)
+        products = sorted(effects(Probe(program, context, feed)), key=lambda x: -x[1])
     say("Errors against full precision, as a share of the L2 norm:\n")
     show_table(["output", " error"], [(name, f"{error:.1e}") for name, error in outputs.items()])
-    say(f"\n{len(products)} products are narrow. The worst, each alone on exact operands:\n")
-    worst = [(name_some(x.sources), x.format, f"{x.error:.1e}") for x in products[:WORST_SHOWN]]
-    show_table(["nodes", "format", " error"], worst)
+    say(f"\n{len(products)} products are narrow. What the worst do to the outputs, each alone:\n")
+    rows = [(name_some(x.names), str(x.formats[x.bits]), f"{error:.1e}") for x, error in products]
+    show_table(["nodes", "format", " error"], rows[:WORST_SHOWN])
 
 
 class Stage(StrEnum):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 import zipfile
@@ -37,7 +38,11 @@ Shapes = Annotated[
 Function = Annotated[str | None, Option(help="Which function of an MLIR file.")]
 Optimize = Annotated[bool, Option(help="Without it, nothing is raised or fused.")]
 Precision = Annotated[
-    int | None, Option(help="The bits that the operands of products need: 32, 16, 8 or 4.")
+    str | None,
+    Option(
+        metavar="BITS|FILE",
+        help="The bits that the operands of products need, such as 16 or 8, or JSON by node.",
+    ),
 ]
 Only = Annotated[
     list[str] | None, Option(metavar="NAME[INDEX]", help="An output to compute, and no others.")
@@ -72,12 +77,23 @@ def parse_state(texts: list[str] | None) -> StatePairs | None:
     return dict(text.split("=", 1) for text in texts) if texts else None
 
 
+def parse_precision(text: str | None) -> Any:
+    """A number, a JSON object, or a file that holds one."""
+    if text is None:
+        return None
+    is_inline = re.fullmatch(r"[-+]?[0-9.]+|\s*\{.*", text, re.DOTALL)
+    try:
+        return json.loads(text if is_inline else Path(text).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"--precision takes bits or a JSON file, not '{text}': {error}") from None
+
+
 def settings(
     target: str,
     shape: list[str] | None,
     function: str | None,
     optimize: bool,
-    precision: int | None,
+    precision: str | None,
     only: list[str] | None,
     state: list[str] | None,
     strict: bool = True,
@@ -87,19 +103,23 @@ def settings(
         shapes=parse_shapes(shape),
         function=function,
         optimize=optimize,
-        precision=precision,
+        precision=parse_precision(precision),
         outputs=only or None,
         state=parse_state(state),
         strict=strict,
     )
 
 
+def require_source(model: Path) -> None:
+    if model.suffix == ".tw":
+        raise Error(f"{model} is already compiled, and this needs the model's source")
+
+
 def read_program(model: Path, options: Options) -> tuple[Program, Context]:
     from tilewright.frontends import read
     from tilewright.passes.context import Context
 
-    if model.suffix == ".tw":
-        raise Error(f"{model} is already compiled, and this needs the model's source")
+    require_source(model)
     context = Context.of(options)
     return read(model, options), context
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from tilewright.errors import Error
-from tilewright.options import Options
+from tilewright.options import ByNode, Options
 from tilewright.runtime.files import checked_path
 
 if TYPE_CHECKING:
@@ -44,6 +44,11 @@ def read(source: Source, options: Options | None = None) -> Program:
     reader = import_module(f"{__name__}.{format}")
     if format == "onnx":  # Its inner values have names too, so it chooses outputs as it reads.
         return cast("Program", reader.Reader(source, options).program())
+    program: Program
     if format == "checkpoints":
-        return cast("Program", reader.read(checked_path(source, "a model"), options))
-    return with_outputs(reader.read(source, options.shapes, options.function), options)
+        program = reader.read(checked_path(source, "a model"), options)
+    else:
+        program = reader.read(source, options.shapes, options.function)
+    if isinstance(options.precision, ByNode):
+        options.precision.require_matches(x for y in program.graph.all_nodes() for x in y.sources)
+    return program if format == "checkpoints" else with_outputs(program, options)

@@ -18,7 +18,7 @@ from tilewright.integrations.ort_options import (
     entry_of,
     is_native,
 )
-from tilewright.options import Options, Weight
+from tilewright.options import Options, Precision, Weight
 from tilewright.records import record
 from tilewright.runtime import cpu, loader
 from tilewright.runtime.edges import Absent
@@ -35,7 +35,7 @@ _FLUSH_SUBNORMALS = "session.set_denormal_as_zero"
 class Settings:
     """The keywords of a session that are Tilewright's own."""
 
-    precision: int | None = None
+    precision: Precision | None = None
     outputs: Sequence[str] | None = None
     target: str = "host"
     mapped: bool = False

@@ -10,7 +10,7 @@ from tilewright.integrations.binding import IOBinding, OrtValue
 from tilewright.integrations.opening import Settings, require_runnable
 from tilewright.integrations.ort_errors import as_ours
 from tilewright.integrations.session import InferenceSession
-from tilewright.options import checked_precision
+from tilewright.options import Bits, checked_precision
 
 
 class ReplacedSession(InferenceSession):
@@ -32,14 +32,15 @@ class ReplacedSession(InferenceSession):
 
 
 def replace_onnxruntime(
-    precision: int | None = None, *, target: str = "host", mapped: bool = False
+    precision: Bits = None, *, target: str = "host", mapped: bool = False
 ) -> None:
     """Makes every ONNX Runtime session that is opened from now on a Tilewright one.
 
     That includes those of modules that have already imported or subclassed its classes.
     """
     require_runnable(target)
-    ReplacedSession._defaults = Settings(checked_precision(precision), None, target, mapped)
+    checked = checked_precision(precision, may_miss=True)
+    ReplacedSession._defaults = Settings(checked, None, target, mapped)
     try:
         from onnxruntime.capi import onnxruntime_inference_collection as home
     except ImportError as error:

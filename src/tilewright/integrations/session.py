@@ -18,6 +18,7 @@ from tilewright.integrations.opening import Opened, Settings, is_saved, open_mod
 from tilewright.integrations.ort_errors import also, of_loading, of_running
 from tilewright.integrations.ort_options import is_native
 from tilewright.integrations.run_log import RunLog
+from tilewright.options import Bits, checked_precision
 from tilewright.runtime.executable import ANY_RANK, Port
 from tilewright.runtime.model import Model
 
@@ -100,7 +101,7 @@ class InferenceSession:
         providers: Sequence[object] | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         *,
-        precision: int | None = None,
+        precision: Bits = None,
         outputs: Sequence[str] | None = None,
         target: str | None = None,
         mapped: bool | None = None,
@@ -120,6 +121,8 @@ class InferenceSession:
         chosen: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
         if is_saved(self._model_path) and (fixed := sorted(chosen.keys() - {"mapped"})):
             raise Error(f"{self._model_path} is already compiled, so it takes no {fixed[0]}")
+        if precision is not None:
+            chosen["precision"] = checked_precision(precision)
         self._settings = replace(self._defaults, **chosen)
         self.set_providers(providers, provider_options)
         if getattr(self._sess_options, "enable_profiling", False):

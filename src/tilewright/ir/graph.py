@@ -346,6 +346,11 @@ class Graph:
             self._order = roots, self._walk(roots)
         return self._order[1].copy()
 
+    def all_nodes(self) -> list[Node]:
+        """With those of the regions that they hold."""
+        regions = [region for node in self.nodes() for region in node.op.regions()]
+        return [*self.nodes(), *(node for region in regions for node in region.all_nodes())]
+
     def _walk(self, roots: list[Node]) -> list[Node]:
         order: dict[Node, None] = {}
         path: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]

@@ -4,6 +4,7 @@ Nodes are traced back to the modules that held them, and sizes and indices to th
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import ops
@@ -26,6 +27,12 @@ class SourceName(str):
 
 def module_of(source: str) -> str:
     return source.module if isinstance(source, SourceName) else ""
+
+
+def aliases_of(source: str) -> list[str]:
+    """A node's name, and the path of each module around it."""
+    parts = module_of(source).split(".")
+    return [source, *filter(None, accumulate(parts, "{}.{}".format))]
 
 
 def is_from_halves(node: Node) -> bool:

@@ -15,6 +15,7 @@ from tilewright.errors import Error, InputError
 from tilewright.language.sampling import TEMPERATURE, TOP_P, Logits, Sampler
 from tilewright.language.sources import local_path
 from tilewright.language.text import checked_stops, until_stop
+from tilewright.options import Bits
 
 _LIBRARIES = ("huggingface_hub", "jinja2", "tokenizers")
 
@@ -43,7 +44,7 @@ class LanguageModel:
     def __init__(
         self,
         source: str | os.PathLike[str],
-        precision: int | None = 8,
+        precision: Bits = 8,
         threads: int | None = None,
         *,
         cache: bool = True,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from tilewright.ir.graph import Sources
-from tilewright.options import FULL_PRECISION, Options
+from tilewright.options import FULL_PRECISION, Options, Precision
 from tilewright.records import record
 from tilewright.targets import Target, find_target
 
@@ -24,12 +24,14 @@ class Remark:
 class Context:
     target: Target
     optimize: bool = True
-    precision: int = FULL_PRECISION
+    precision: Precision = FULL_PRECISION
     remarks: list[Remark] = field(default_factory=list)
     verify: bool = field(default_factory=lambda: os.environ.get("TILEWRIGHT_VERIFY", "0") != "0")
     """Whether to run the verifiers after each pass, and on the schedule."""
     cache: bool = False
     """Whether compiled units are shared with other models through the cache's folder."""
+    products: frozenset[str] = frozenset()
+    """The names of the model's nodes that multiply, noted before any pass merges them."""
 
     @classmethod
     def of(cls, options: Options, cache: bool = False) -> Self:

@@ -1,31 +1,25 @@
-"""What a `precision` costs: the error of each output, and the products that lose the most."""
+"""What a `precision` costs: the error of each output, and the products that cause it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import F32, F64, Array
-from tilewright.ir.graph import Node, Sources
+from tilewright.ir.dtypes import F64, Array
 from tilewright.ir.program import Program
-from tilewright.ir.scaled import ScaledAttention
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
-from tilewright.passes.narrow import narrowed
-from tilewright.pipeline import Compiled, lower, pass_names, run_passes
-from tilewright.plans.products import ScaledProduct
-from tilewright.records import record
+from tilewright.pipeline import lower
+from tilewright.progress import reached
+from tilewright.reports.probe import Probe, Site
 from tilewright.runtime.model import Model
 
+MOST_MULTIPLICATIONS = 10**12
+"""In all the runs of a probe, which then take under a minute on two cores."""
 
-@record
-class ProductError:
-    """That of one product alone, on the operands that it has at full precision."""
-
-    sources: Sources
-    format: str
-    error: float
+FEWEST_RUNS = 16
 
 
 def l2_error(actual: Array, expected: Array) -> float:
@@ -38,11 +32,25 @@ def l2_error(actual: Array, expected: Array) -> float:
     return float(np.linalg.norm(actual[differs] - expected[differs]) / size)
 
 
+def worst_error(actual: Mapping[str, Any], expected: Mapping[str, Any]) -> float:
+    """That of the output that is farthest off. A stray NaN is infinitely far."""
+    errors = [l2_error(_numbers(actual[name]), _numbers(x)) for name, x in expected.items()]
+    return max((math.inf if math.isnan(x) else x for x in errors), default=0)
+
+
+def _numbers(output: Any) -> Array:
+    """Those in a tensor, a sequence or a map. Strings hold none."""
+    if isinstance(output, list | dict):
+        parts = output.values() if isinstance(output, dict) else output
+        return np.concatenate([np.zeros(0), *(_numbers(x).ravel() for x in parts)])
+    array = np.asarray(output)
+    return np.zeros(0) if array.dtype.kind in "OU" else array
+
+
 def output_errors(
     program: Program, context: Context, feed: Mapping[str, Array]
 ) -> dict[str, float]:
     """Of each output of generated code, against the same at full precision."""
-    program = replace(program, declared=None, pairs={})
     narrow, full = (
         Model(lower(program.copy(), replace(context, precision=bits)).executable).run(feed)
         for bits in (context.precision, FULL_PRECISION)
@@ -50,33 +58,18 @@ def output_errors(
     return {name: l2_error(narrow[name], full[name]) for name in full}
 
 
-def product_errors(
-    program: Program, context: Context, feed: Mapping[str, Array]
-) -> list[ProductError]:
-    """The largest first. Products within branches and loops are left out.
+def effects(probe: Probe) -> list[tuple[Site, float]]:
+    """For each product, the error of the outputs when it alone is narrow.
 
-    One run computes every product both ways, and goes on with the wide result.
+    Where a run for each would take too long, neighbours are tried together and share the blame.
+    Independent errors add up as squares.
     """
-    program, names = replace(program.copy(), pairs={}), pass_names(context.optimize)
-    graph, place = program.graph, names.index("narrow")
-    run_passes(program, context, names[:place])
-    products, norms = [], []
-    for node in graph.nodes():
-        b = Builder(graph, node.sources)
-        narrow = narrowed(b, node, context)
-        if isinstance(narrow, Node) and isinstance(narrow.op, ScaledProduct | ScaledAttention):
-            products.append((node.sources, str(narrow.op.format)))
-            wide = b.cast(node, F32)
-            parts = b.sub(b.cast(narrow, F32), wide), wide
-            norms += [b.sum(b.mul(x, x), range(x.rank)) for x in parts]
-    if not products:
-        return []
-    Builder(graph).finish(*norms)
-    run_passes(program, replace(context, precision=FULL_PRECISION), ["split", *names[place:]])
-    measuring = replace(program, output_names=list(map(str, range(len(norms)))), declared=None)
-    squares = iter(Model(Compiled(measuring, context).executable).run(feed).values())
-    errors = [
-        ProductError(*product, float(np.sqrt(next(squares) / (next(squares) or 1))))
-        for product in products
-    ]
-    return sorted(errors, key=lambda x: -x.error)
+    sites, exact, found = probe.sites, probe.run(range(0)), []
+    runs = max(MOST_MULTIPLICATIONS // (sum(x.multiplications for x in sites) or 1), FEWEST_RUNS)
+    together = math.ceil(len(sites) / runs) or 1
+    for first in range(0, len(sites), together):
+        reached(f"product {first + 1} of {len(sites)}")
+        group = range(len(sites))[first : first + together]
+        error = worst_error(probe.run(group), exact) / math.sqrt(len(group))
+        found += [(sites[i], error) for i in group]
+    return found

@@ -1,17 +1,17 @@
 """`tilewright.explain`: what was raised, which kernels run, and what was missed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tilewright.frontends import Source, read
 from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Composite, Conv
 from tilewright.ir.dtypes import short_name
-from tilewright.ir.graph import Graph, Node, Sources
+from tilewright.ir.graph import Node, Sources
 from tilewright.ir.origins import module_of
 from tilewright.ir.program import Program
 from tilewright.ir.scaled import ScaledAttention
-from tilewright.options import Options, Shapes, StatePairs
+from tilewright.options import Bits, Options, Shapes, StatePairs
 from tilewright.passes.context import Context, Remark
 from tilewright.pipeline import Compiled, pass_names, run_passes
 from tilewright.plans.products import ScaledProduct
@@ -59,7 +59,7 @@ def explain(
     shapes: Shapes | None = None,
     function: str | None = None,
     optimize: bool = True,
-    precision: int | None = None,
+    precision: Bits = None,
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
@@ -81,14 +81,15 @@ def explain(
 
 def lower_and_report(program: Program, context: Context) -> tuple[Compiled, Report]:
     names = pass_names(context.optimize)
-    if program.allowed_precision and program.allowed_precision < context.precision:
+    asked = context.precision
+    if program.allowed_precision and isinstance(asked, int) and program.allowed_precision < asked:
         message = (
             f"the model allows narrower products: ask for precision={program.allowed_precision}"
         )
         context.remarks.append(Remark("narrow", "missed", (), message))
     run_passes(program, context, names[: names.index("decompose")])
     counts = Counter(
-        node.op.name for node in _all_nodes(program.graph) if isinstance(node.op, Composite)
+        node.op.name for node in program.graph.all_nodes() if isinstance(node.op, Composite)
     )
     run_passes(program, context, names[names.index("decompose") :])
     compiled = Compiled(program, context)
@@ -96,14 +97,6 @@ def lower_and_report(program: Program, context: Context) -> tuple[Compiled, Repo
     kernels = tuple(_describe(node, launch.name, places) for node, launch in compiled.launched)
     raised = {name: counts[name] for name in RAISED if counts[name]}
     return compiled, Report(raised, kernels, tuple(context.remarks))
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes():
-        yield node
-        if isinstance(node.op, ops.MultiResult):
-            for region in node.op.regions():
-                yield from _all_nodes(region)
 
 
 def _describe(node: Node, name: str, places: dict[Node, int]) -> KernelReport:

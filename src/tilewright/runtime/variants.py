@@ -92,7 +92,7 @@ class Variants:
         stream: int | None = None,
     ) -> tuple[Any, ...]:
         """Runs the variant whose guards hold. `refusals` has what `usual` said, if it was tried."""
-        call = _call_of(self._compilation.interface.for_callers, feed)
+        call = call_of(self._compilation.interface.for_callers, feed)
         failed: dict[Variant, Guard] = {}
         while True:
             if len(failed) > 2 * MOST_VARIANTS + 1:
@@ -161,7 +161,7 @@ def _attempt(
     raise InputError(refusal + advice)
 
 
-def _call_of(interface: Interface, feed: Mapping[str, Any]) -> Call:
+def call_of(interface: Interface, feed: Mapping[str, Any]) -> Call:
     optional = _optional_inputs(interface)
     omissible = {*optional, *(port.spec.name for port in interface.initializers)}
     required = [port.spec for port in interface.inputs if port.spec.name not in omissible]

@@ -15,6 +15,7 @@ from tilewright.frontends.common.errors import located
 from tilewright.frontends.onnx.assumptions import Assumptions, Failure, next_verdicts
 from tilewright.frontends.onnx.coverage import Definitions, opsets_of
 from tilewright.frontends.onnx.files import ModelFile
+from tilewright.frontends.onnx.names import source_names
 from tilewright.frontends.onnx.node import Model
 from tilewright.frontends.onnx.ports import Inputs, declaration, hinted_port, outputs_of
 from tilewright.frontends.onnx.reach import needed, occasions
@@ -25,8 +26,9 @@ from tilewright.frontends.outputs import pairs_of, subscripted, wanted_with_stat
 from tilewright.frontends.values import CallNeededError, ValuesNeededError
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node, expect
+from tilewright.ir.origins import aliases_of
 from tilewright.ir.program import Program
-from tilewright.options import Options, Shapes
+from tilewright.options import ByNode, Options, Shapes
 from tilewright.runtime import guards
 from tilewright.runtime.edges import Absent
 from tilewright.runtime.executable import Interface
@@ -76,6 +78,9 @@ class Reader:
             self._wanted = wanted_with_state(options.outputs, self._pairs, outputs, inner)
             self._nodes = needed(graph, {*self._wanted}) if options.outputs else graph.node
             self._definitions.require_all(self._nodes, opsets_of(self._proto))
+            if isinstance(options.precision, ByNode):
+                names = source_names(graph.node, self._definitions)
+                options.precision.require_matches(x for name in names for x in aliases_of(name))
             whole = {name for name, subscript in self._wanted.items() if not subscript}
             self._statement = statement_of(self._proto, whole)
             # A stream settles its state's sizes by their names.

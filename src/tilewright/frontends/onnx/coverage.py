@@ -49,6 +49,10 @@ class Definitions:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._local = {(domain_of(f), f.name, f.overload): f for f in model.functions}
 
+    def local(self, node: NodeProto) -> FunctionProto | None:
+        """The model's own function that the node calls."""
+        return self._local.get((domain_of(node), _text(node.op_type), node.overload))
+
     def find(self, node: NodeProto, opsets: Opsets) -> Operator | FunctionProto | OpSchema | None:
         domain, name = domain_of(node), _text(node.op_type)
         version = opsets.get(domain, 1)
@@ -56,7 +60,7 @@ class Definitions:
             raise UnsupportedError(
                 f"it uses opset {version}, and the newest known is {NEWEST_OPSET}"
             )
-        local = self._local.get((domain, name, node.overload))
+        local = self.local(node)
         if not local and (written := OPERATORS.get((domain, name))):
             if domain or version >= FIRST_MODERN_OPSET:
                 return written

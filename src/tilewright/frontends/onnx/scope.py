@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,8 +14,9 @@ from onnx.shape_inference import InferenceError
 
 from tilewright.errors import Error
 from tilewright.frontends.common.errors import located, require_storable
-from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, name_of, opsets_of
+from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, opsets_of
 from tilewright.frontends.onnx.halves import Halves, WideBuilder
+from tilewright.frontends.onnx.names import source_name
 from tilewright.frontends.onnx.node import Model, OnnxNode
 from tilewright.frontends.onnx.registry import Values
 from tilewright.frontends.onnx.sequences import TensorSequence
@@ -26,13 +26,9 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F16, Array
 from tilewright.ir.graph import Graph, Node, expect
-from tilewright.ir.origins import SourceName, module_of
 from tilewright.ir.regions import Region
 
 MAX_CALL_DEPTH = 32
-
-_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
-_LAST_MODULE = re.compile(r"'([^']*)', '[^']*'\]$")
 
 
 @dataclass(eq=False)
@@ -128,9 +124,7 @@ class GraphScope:
     def _build(self, proto: NodeProto) -> None:
         for output in proto.output:
             self._producers.pop(output, None)
-        prefix = f"{self.callers[-1].name}/" if self.callers else ""
-        name = SourceName(self.credited or prefix + name_of(proto))
-        name.module = self._module_of(proto)
+        name = source_name(proto, self.callers[-1].name if self.callers else None, self.credited)
         place = proto.op_type if self.credited else f"node '{name}' ({proto.op_type})"
         with located(place, InferenceError):
             values = [self.value(x) if x else None for x in proto.input]
@@ -154,13 +148,6 @@ class GraphScope:
                     self._values[output] = result
                 elif output:
                     raise Error(f"it has no output {position}")
-
-    def _module_of(self, proto: NodeProto) -> str:
-        """PyTorch's exporter lists the paths of the modules around a node, and then its name."""
-        for entry in proto.metadata_props:
-            if entry.key == _NAME_SCOPES and (found := _LAST_MODULE.search(str(entry.value))):
-                return found[1]
-        return module_of(self.callers[-1].name) if self.callers else ""
 
     def _resolved(self, written: Iterable[AttributeProto]) -> Iterator[tuple[str, AttributeProto]]:
         """Within a function, an attribute may refer to one of the call's."""

@@ -15,7 +15,7 @@ from tilewright.frontends.signature import input_types
 from tilewright.frontends.torch import compatibility as compatibility
 from tilewright.frontends.torch import operators as operators
 from tilewright.frontends.torch.inputs import inputs_of
-from tilewright.frontends.torch.places import located, place_of
+from tilewright.frontends.torch.places import located, place_of, source_name
 from tilewright.frontends.torch.registry import Call, lowering_of, typed
 from tilewright.frontends.torch.storage import Location, Locations
 from tilewright.frontends.torch.symbols import Symbols
@@ -130,7 +130,7 @@ class _Reader:
                 self.locations.known[node] = Location(storage, offset)
 
     def build(self, node: Any) -> None:
-        self.b.sources = (node.name,)
+        self.b.sources = (source_name(node),)
         with located(node):
             if node.op == "get_attr":
                 tensor = operator.attrgetter(node.target)(self.module)

@@ -19,13 +19,13 @@ from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.freezing import Frozen, weights_of
 from tilewright.integrations.torch_backend.guards import guard_layout
-from tilewright.options import FULL_PRECISION, checked_precision
+from tilewright.options import FULL_PRECISION, Precision, checked_precision
 from tilewright.records import record
 
 
 @record
 class _Options:
-    precision: int
+    precision: Precision
     freeze: bool
 
 
@@ -46,7 +46,7 @@ def _checked(options: Any) -> _Options:
         raise Error(f"options must be a dict, not {options!r:.80}")
     if unknown := [name for name in options if name not in ("precision", "freeze")]:
         raise UnsupportedError(f"the options are 'precision' and 'freeze', and not {unknown}")
-    precision = checked_precision(options.get("precision"))
+    precision = checked_precision(options.get("precision"), may_miss=True)
     freeze = options.get("freeze", precision != FULL_PRECISION)
     if not isinstance(freeze, bool):
         raise Error(f"freeze must be True or False, not {freeze!r:.80}")

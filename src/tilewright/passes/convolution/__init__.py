@@ -13,6 +13,7 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.ops import Transpose
 from tilewright.ir.sizes import Size, known_le, product
+from tilewright.passes.budgets import bits_for
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.convolution import scales
 from tilewright.passes.convolution.winograd import choose_tiles, emit_winograd
@@ -49,7 +50,7 @@ def _lower(b: Builder, node: Node, context: Context) -> Node:
     conv, (x, w), target = node.op, node.operands, context.target
     assert isinstance(conv, Conv)
     image = b.pad(x, (0, *conv.before, 0), (0, *conv.after, 0))
-    if axes := choose_tiles(node, target, context.precision):
+    if axes := choose_tiles(node, target, bits_for(node, context)):
         window, tile = "x".join(map(str, w.shape[:-2])), "x".join(str(x.tile) for x in axes)
         if tiled := emit_winograd(b, image, w, axes, target):
             message = f"a window of {window} runs by Winograd's method, in tiles of {tile}"

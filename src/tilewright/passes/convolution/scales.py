@@ -68,7 +68,7 @@ def scale_weights(b: Builder, node: Node, op: ops.Elementwise) -> Node | None:
     shift = _combined(np.multiply, _by_channel(bias), scale) if bias else None
     if weights is None or (bias and shift is None):
         return None
-    scaled = b.emit(conv.op, x, b.constant(weights))
+    scaled = b.graph.add(conv.op, [x, b.constant(weights)], conv.sources)
     return b.add(scaled, b.constant(shift)) if bias else scaled
 
 

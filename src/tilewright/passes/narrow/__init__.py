@@ -21,6 +21,7 @@ from tilewright.ir.sizes import ints, known_le, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.narrow import formats
+from tilewright.passes.narrow.defaults import chosen_bits, why_wider
 from tilewright.passes.pack import constant_weights, known_value
 from tilewright.plans.products import Plan, ScaledProduct
 from tilewright.plans.winograd import Winograd
@@ -48,18 +49,20 @@ def narrow_products(graph: Graph, context: Context) -> None:
         b: Builder, node: Node, op: ops.MatMul | BlockMatMul | Attention | Winograd
     ) -> Node | None:
         """`a @ weights` → `scaled_product(narrow(a), narrow_and_pack(weights))`, and the like"""
-        if (
-            isinstance(op, BlockMatMul)
-            and (op.allowed_precision or FULL_PRECISION) < context.precision
-        ):
+        bits = chosen_bits(node, context)
+        if isinstance(op, BlockMatMul) and (op.allowed_precision or FULL_PRECISION) < bits:
             message = (
                 f"the model allows narrower products: ask for precision={op.allowed_precision}"
             )
             remarks[Remark("narrow", "missed", node.sources, message)] = None
-        outcome = narrowed(b, node, context)
+        outcome = narrowed(b, node, context, bits)
         if isinstance(outcome, str):
             remarks[Remark("narrow", "missed", node.sources, f"stays wide: {outcome}")] = None
             return None
+        if outcome and (reason := why_wider(node, context)):
+            remarks[Remark("narrow", "applied", node.sources, f"keeps {bits} bits: {reason}")] = (
+                None
+            )
         return outcome
 
     @rules.add
@@ -80,27 +83,27 @@ def _before_widening(b: Builder, x: Node) -> Node:
     return x.operands[0] if is_widened else x
 
 
-def narrowed(b: Builder, node: Node, context: Context) -> Node | str | None:
+def narrowed(b: Builder, node: Node, context: Context, bits: int) -> Node | str | None:
     """The product in its format, or why it stays wider. None if `precision` does not concern it."""
     if isinstance(node.op, BlockMatMul):
-        return _block_product(b, node, node.op, context)
+        return _block_product(b, node, node.op, context, bits)
     is_float = working_type(node.dtype) == F32
-    if context.precision == FULL_PRECISION or not is_float:
+    if bits == FULL_PRECISION or not is_float:
         return None
     if isinstance(node.op, Winograd):
         return "Winograd's method in f32 takes less time"
     if type(node.op) is Attention:
         return _attention(b, node, node.op, context)
-    return _product(b, node, context) if type(node.op) is ops.MatMul else None
+    return _product(b, node, context, bits) if type(node.op) is ops.MatMul else None
 
 
-def _block_product(b: Builder, node: Node, op: BlockMatMul, context: Context) -> Node:
+def _block_product(b: Builder, node: Node, op: BlockMatMul, context: Context, bits: int) -> Node:
     a, columns = node.operands[0], ints(node.shape[-1:])[0]
     codes, scales, zeros = map(known_value, node.operands[1:])
     if codes is None or scales is None or zeros is None or not codes.size:
         return op.decompose(b, *node.operands)
     own_zeros, block = bool((zeros != 1 << op.bits - 1).any()), op.block(node.operands[1].type)
-    precision = context.precision if working_type(a.dtype) == F32 else FULL_PRECISION
+    precision = bits if working_type(a.dtype) == F32 else FULL_PRECISION
     format = formats.format_for_blocks(context.target, precision, op.bits, block, own_zeros)
     words = b.emit(ops.Constant(join_right(format, codes, np.ascontiguousarray(scales), zeros)))
     plan = Plan.scaled(context.target, format, columns)
@@ -138,7 +141,7 @@ class _Image:
         return b.emit(self.patches, image)
 
 
-def _product(b: Builder, node: Node, context: Context) -> Node | str:
+def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     a, right = node.operands
     found = constant_weights(right)
     if found is None:
@@ -148,7 +151,7 @@ def _product(b: Builder, node: Node, context: Context) -> Node | str:
     assert values is not None
     depth, columns = values.shape[-2:]
     runs = int(np.prod(ints(image.patches.window))) if image else 1
-    if 8 * weights.dtype.itemsize < context.precision or working_type(a.dtype) != F32:
+    if 8 * weights.dtype.itemsize < bits or working_type(a.dtype) != F32:
         return f"its operands are {a.dtype.name} and {weights.dtype.name}"
     if depth < formats.GRANULE * runs or columns < FEWEST_COLUMNS:
         return f"with {depth // runs} inputs and {columns} outputs, narrowing would not pay"
@@ -159,7 +162,7 @@ def _product(b: Builder, node: Node, context: Context) -> Node | str:
         < LARGEST_WEIGHT
     ):
         return "its weights are huge or not finite"
-    format = formats.format_for_floats(context.target, context.precision, depth // runs)
+    format = formats.format_for_floats(context.target, bits, depth // runs)
     plan = Plan.scaled(context.target, format, columns)
     pack = NarrowAndPack(plan.width, format=format, runs=runs)
     words = b.emit(Unpack(columns), b.emit(pack, weights))

@@ -49,7 +49,7 @@ def hold_state(program: Program, context: Context) -> None:
         )
 
     states = list(map(describe, flow.pairs))
-    growth = Growth(program, flow, sizes, context.precision)
+    growth = Growth(program, flow, sizes, context)
     states = growth.apply(states, {name: flag for flag, name in flags.items()})
     ports |= {name: Port(spec_of(name, program.inputs[name])) for name in growth.inputs}
     inputs = dict.fromkeys([*(x.spec.name for x in interface.inputs), *growth.inputs])

@@ -23,6 +23,8 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, TensorType
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import Size, Symbol
+from tilewright.passes.budgets import bits_for
+from tilewright.passes.context import Context
 from tilewright.passes.state.flow import Flow, Pair
 from tilewright.passes.state.sizes import FirstSizes
 from tilewright.records import record
@@ -43,8 +45,8 @@ class Lengths:
 
 
 class Growth:
-    def __init__(self, program: Program, flow: Flow, sizes: FirstSizes, precision: int) -> None:
-        self._program, self._flow, self._sizes, self._precision = program, flow, sizes, precision
+    def __init__(self, program: Program, flow: Flow, sizes: FirstSizes, context: Context) -> None:
+        self._program, self._flow, self._sizes, self._context = program, flow, sizes, context
         self._graph = program.graph
         self._rooms: dict[Hashable, tuple[Room, Lengths]] = {}
         self.inputs: dict[str, TensorType] = {}
@@ -98,7 +100,7 @@ class Growth:
 
     def _may_narrow(self, pair: Pair, state: State) -> bool:
         past, axis = pair.past, state.row_axis
-        if self._precision > 16 or past.dtype != F32 or axis < 0 or axis == state.batch_axis:
+        if past.dtype != F32 or axis < 0 or axis == state.batch_axis:
             return False
         row, present = self._sizes.first(past.shape[axis]), pair.present
         is_long = isinstance(row, int) and row >= SHORTEST_SCALED_ROW
@@ -106,9 +108,9 @@ class Growth:
         return is_long and bool(uses) and all(self._is_multiplied(*use) for use in uses)
 
     def _is_multiplied(self, x: Node, user: Node) -> bool:
-        """Whether `user` is a product of `x`, or leads only to products."""
+        """Whether `user` is a narrow product of `x`, or leads only to such."""
         if isinstance(user.op, ops.MatMul | Attention):
-            return x not in user.operands[3:]
+            return x not in user.operands[3:] and bits_for(user, self._context) <= 16
         scales = user.op == ops.Elementwise(fn.MUL) and any(map(scalar_of, user.operands))
         passes_on = scales or isinstance(user.op, ops.View | ops.Pad)
         return (
