@@ -5,17 +5,19 @@ a whole line of taps. Only the runs that touch the padding pay for it.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tilewright.ir import ops
 from tilewright.ir.convolution import Patches
-from tilewright.ir.dtypes import F32, DType
+from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import unflatten
-from tilewright.ir.sizes import Size, bounds, ceil_div, known_le, maximum, minimum, product
+from tilewright.ir.sizes import Size, bounds, ceil_div, ints, known_le, maximum, minimum, product
 from tilewright.kernels import conversions
 from tilewright.kernels.blocks import pieces
 from tilewright.kernels.formulas import ANY_LENGTH
+from tilewright.kernels.matrices import Alignment
 from tilewright.kernels.products.sources import Block, Depth, Source, Staging
 from tilewright.kernels.routines import Captures, Frame
 from tilewright.kernels.windows.images import Image, Pixels, dense_input, sliding, without_padding
@@ -23,7 +25,10 @@ from tilewright.records import record
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Value
 
-MOST_UNROLLED = 4
+MOST_UNROLLED = 6
+
+FEW_CHANNELS = 32
+"""Copying so few takes a third longer unless their number is fixed, so that it can be unrolled."""
 
 
 def patches_source(staging: Staging, patches: Patches, padded: Node) -> Block:
@@ -32,8 +37,9 @@ def patches_source(staging: Staging, patches: Patches, padded: Node) -> Block:
     length = product(patches.window) * inputs
     is_plain = patches.groups == patches.dilations[-1] == 1
     is_dense = is_plain and dense_input(without_padding(padded)) is not None
-    # Runs as short as a first layer's are unrolled.
-    is_few = known_le(inputs, staging.site.target.lanes(F32) - 1)
+    is_few = known_le(inputs, FEW_CHANNELS)
+    if is_few and isinstance(length, int) and length <= ints([staging.row])[0]:
+        staging = replace(staging, alignment=Alignment(1, 1, length))
     routine = StagedPatches(
         Image.of(staging.site, keep, padded),
         sliding(keep, patches),
