@@ -93,7 +93,7 @@ class VariantBuilder:
                 cache or origin.is_as_read(versions)
             ):
                 raise gone
-            reader = Reader(source, options, copy=True)
+            reader = Reader(source, options)
             if again and (again.fingerprint_as_read(reader.data_files) or b"") != fingerprint:
                 raise gone
             if not (cache or origin.is_as_read(versions)):
