@@ -81,6 +81,17 @@ def test_every_cut_and_flipped_byte_is_refused(path, mapped):
             load(path, mapped=mapped)
 
 
+@pytest.mark.parametrize("piece", [1000, 4096])
+def test_a_file_that_is_read_in_pieces_is_checked_whole(path, monkeypatch, piece):
+    monkeypatch.setattr(saved, "_PIECE", piece)
+    assert_is_the_probe(load(path))
+    whole = path.read_bytes()
+    for place in piece - 1, piece, len(whole) - 1:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+        with pytest.raises(Error, match="damaged"):
+            load(path)
+
+
 @posix_only
 def test_bad_paths_are_errors(path):
     folder = path.parent

@@ -9,6 +9,9 @@ import json
 import os
 import struct
 import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +31,7 @@ _EXTENTS = struct.Struct("<QQQQ")
 """The sizes of the description and the code, and the offset and size of the weights."""
 _HEADER_SIZE = _PREAMBLE.size + _EXTENTS.size
 _PAGE = 16384
+_PIECE = 8 << 20
 
 
 def write(compiled: Compilation | Executable, path: Path) -> None:
@@ -54,8 +58,16 @@ def from_file(file: io.BufferedReader, label: str, mapped: bool = False) -> Comp
     if mapped:
         return _parse(mapped_file(file, size), label)
     file.seek(0)
-    file.readinto((data := weights_buffer(size)).data)
-    return _parse(data, label)
+    data = weights_buffer(size)
+
+    def read_piece(start: int) -> int:
+        file.readinto(data[start : start + _PIECE].data)
+        return start + _PIECE
+
+    if size <= _PIECE:
+        return _parse(data, label, [read_piece(0)])
+    with ThreadPoolExecutor(1) as reader:  # It reads ahead while this thread takes the checksum.
+        return _parse(data, label, reader.map(read_piece, range(0, size, _PIECE)))
 
 
 def from_bytes(pickled: bytes) -> Compilation:
@@ -127,10 +139,13 @@ def _describe(executable: Executable, weights: WeightsArea) -> dict[str, Any]:
     }
 
 
-def _parse(whole: Bytes, label: str) -> Compilation:
-    data = whole.data
+def _parse(whole: Bytes, label: str, filled: Iterable[int] = ()) -> Compilation:
+    """While the data is still arriving, `filled` yields how much of it is there."""
+    data, checksum = whole.data, 0
+    for start, end in pairwise(chain([_PREAMBLE.size], filled, [len(data)])):
+        checksum = zlib.crc32(data[start:end], checksum)
     _check_header(bytes(data[:_HEADER_SIZE]), len(data), label)
-    if zlib.crc32(data[_PREAMBLE.size :]) != _PREAMBLE.unpack_from(data)[2]:
+    if checksum != _PREAMBLE.unpack_from(data)[2]:
         raise Error(f"{label} is damaged: its checksum does not match")
     description_size, code_size, weights_offset, _ = _EXTENTS.unpack_from(data, _PREAMBLE.size)
     code_offset = _HEADER_SIZE + description_size
