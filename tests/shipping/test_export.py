@@ -108,3 +108,13 @@ def test_every_symbol_has_the_prefix_and_the_object_suits_a_shared_library(tmp_p
     symbols = output_of("nm", "--extern-only", "--defined-only", "-j", "m.o", folder=tmp_path)
     assert all(symbol.startswith("m_") for symbol in symbols.split())
     output_of("gcc", "-shared", "-Wl,-z,text,--fatal-warnings", "m.o", folder=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_library_that_holds_an_export_may_be_closed(tmp_path):
+    require("gcc")
+    export_probe(tmp_path, "m")
+    output_of("gcc", "-shared", "m.o", "-o", "m.so", "-lm", "-lpthread", folder=tmp_path)
+    output_of("gcc", Path(__file__).with_name("plugin.c"), "-I.", "-ldl", folder=tmp_path)
+    assert output_of("./a.out", "1", folder=tmp_path) == "1 gone\n"
+    assert output_of("./a.out", "3", folder=tmp_path) == "3 kept\n"

@@ -111,7 +111,10 @@ def create(
     with b.when(b.equal(_WATCHES_FORKS(b).value.swap(1), 0)):
         system(b).call_in_forked_children(pool.forget_workers)
     default = b.min(b.max(system(b).count_cpus(), 1), MAX_THREADS)
-    result.value = new_handle(b, weights, b.select(chosen > 0, chosen, default), model=model)
+    chosen = b.select(chosen > 0, chosen, default)
+    with b.when(chosen > 1):  # Workers outlive the model, and so must their code.
+        system(b).keep_loaded(b.coerce(_WATCHES_FORKS(b)))
+    result.value = new_handle(b, weights, chosen, model=model)
     _fail_if(b, b.is_null(result.value), Status.OUT_OF_MEMORY, _NO_MEMORY)
     return b.constant(Status.OK, STATUS)
 

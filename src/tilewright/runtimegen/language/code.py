@@ -81,8 +81,8 @@ class Code(Builder):
     def as_address(self, integer: Value) -> Value:
         return self.emit(ops.AddressCast(), [integer], POINTER)
 
-    def imported(self, symbol: str) -> Value:
-        return self.emit(ops.AddressOfImport(symbol), [], POINTER)
+    def imported(self, symbol: str, is_weak: bool = False) -> Value:
+        return self.emit(ops.AddressOfImport(symbol, is_weak), [], POINTER)
 
     def call_address(self, callee: Value, result: Type, *arguments: Argument) -> Value:
         return self.call(callee, [self.coerce(x) for x in arguments], result)[0]

@@ -73,8 +73,9 @@ class _RoutineWriter(Writer):
                 return self.let(f"{name} {typed} to {type}")
             case ops.ReserveBytes():
                 return self.let(f"alloca i8, {typed}, align 16")
-            case ops.AddressOfImport(name):
-                self.shared[f"@{name}"] = f"@{name} = external global i8"
+            case ops.AddressOfImport(name, is_weak):
+                linkage = "extern_weak" if is_weak else "external"
+                self.shared[f"@{name}"] = f"@{name} = {linkage} global i8"
                 return f"@{name}"
             case ops.AddressOfGlobal(name, nbytes, per_thread):
                 kind = "thread_local global" if per_thread else "global"

@@ -76,9 +76,10 @@ class AddressOfGlobal(Pure):
 
 @record
 class AddressOfImport(Pure):
-    """A symbol that the linker supplies."""
+    """A symbol that the linker supplies. If it is weak and there is none, that is null."""
 
     name: str
+    is_weak: bool = False
 
 
 @record

@@ -34,6 +34,10 @@ class System(ABC):
     def call_in_forked_children(self, handler: Routine[None]) -> None: ...
 
     @abstractmethod
+    def keep_loaded(self, address: Value) -> None:
+        """The shared library that holds `address`, if any, then stays until the process ends."""
+
+    @abstractmethod
     def count_cpus(self) -> Value:
         """Those that this process may run on."""
 

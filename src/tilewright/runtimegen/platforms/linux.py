@@ -20,6 +20,7 @@ _MASK_WORDS = 128
 class Linux(Posix):
     monotonic_clock = 1  # CLOCK_MONOTONIC
     private_anonymous_mapping = 0x22  # MAP_PRIVATE | MAP_ANONYMOUS
+    only_if_loaded = 0x5  # RTLD_NOLOAD | RTLD_LAZY
 
     def count_cpus(self) -> Value:
         b, mask = self.b, local(self.b, ctypes.c_int64, _MASK_WORDS)

@@ -14,6 +14,7 @@ _SC_NPROCESSORS_ONLN = 58
 class MacOS(Posix):
     monotonic_clock = 8  # CLOCK_UPTIME_RAW
     private_anonymous_mapping = 0x1002  # MAP_PRIVATE | MAP_ANON
+    only_if_loaded = 0x11  # RTLD_NOLOAD | RTLD_LAZY
     enables_avx512_lazily = True
 
     def count_cpus(self) -> Value:

@@ -17,7 +17,7 @@ from tilewright.runtimegen.language import (
     variable,
 )
 from tilewright.runtimegen.platforms.interface import Bed, System
-from tilewright.vector.ir import Operand, Value
+from tilewright.vector.ir import POINTER, STATUS, Operand, Value
 
 _attr_init = CFunction("pthread_attr_init", Int32, Pointer)
 _attr_setstacksize = CFunction("pthread_attr_setstacksize", Int32, Pointer, Int)
@@ -45,6 +45,7 @@ class _Time(ctypes.Structure):
 class Posix(System):
     monotonic_clock: ClassVar[int]
     private_anonymous_mapping: ClassVar[int]
+    only_if_loaded: ClassVar[int]
 
     def start_thread(self, life: Routine[Value], argument: Ref[Any], stack_bytes: int) -> Value:
         b = self.b
@@ -57,6 +58,16 @@ class Posix(System):
 
     def call_in_forked_children(self, handler: Routine[None]) -> None:
         _atfork(self.b, None, None, handler)
+
+    def keep_loaded(self, address: Value) -> None:
+        """By opening it once more. A program that does not link `dlopen` closes no library."""
+        b, found = self.b, local(self.b, ctypes.c_void_p, 4)  # A `Dl_info` starts with the path.
+        dladdr, dlopen = (b.imported(name, is_weak=True) for name in ("dladdr", "dlopen"))
+        with (
+            b.when(~b.is_null(dladdr) & ~b.is_null(dlopen)),
+            b.when(b.differ(b.call_address(dladdr, STATUS, address, found), 0)),
+        ):
+            b.call_address(dlopen, POINTER, found[0], b.constant(self.only_if_loaded, STATUS))
 
     def prepare(self, bed: Ref[Bed]) -> None:
         _mutex_init(self.b, bed.lock, None)

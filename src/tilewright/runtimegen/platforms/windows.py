@@ -23,6 +23,7 @@ from tilewright.vector.ir import Operand, Value
 
 _create_thread = CFunction("CreateThread", Pointer, Pointer, Int, Pointer, Pointer, Int32, Pointer)
 _close_handle = CFunction("CloseHandle", Int32, Pointer)
+_find_module = CFunction("GetModuleHandleExW", Int32, Int32, Pointer, Pointer)
 _count_groups = CFunction("GetActiveProcessorGroupCount", Int32)
 _count_processors = CFunction("GetActiveProcessorCount", Int32, Int32)
 _set_group = CFunction("SetThreadGroupAffinity", Int32, Pointer, Pointer, Pointer)
@@ -39,6 +40,7 @@ _read_counter = CFunction("QueryPerformanceCounter", Int32, Pointer)
 _read_frequency = CFunction("QueryPerformanceFrequency", Int32, Pointer)
 
 _ONLY_RESERVE_STACK = 0x10000
+_PIN_BY_ADDRESS = 0x5  # GET_MODULE_HANDLE_EX_FLAG_PIN and _FROM_ADDRESS
 _ALL_GROUPS = 0xFFFF
 _FOREVER = -1
 _RESERVE_AND_COMMIT, _READ_AND_WRITE, _RELEASE = 0x3000, 4, 0x8000
@@ -72,6 +74,9 @@ class Windows(System):
 
     def call_in_forked_children(self, handler: Routine[None]) -> None:
         """It has no fork."""
+
+    def keep_loaded(self, address: Value) -> None:
+        _find_module(self.b, _PIN_BY_ADDRESS, address, local(self.b, ctypes.c_void_p))
 
     def count_cpus(self) -> Value:
         return self.b.convert(_count_processors(self.b, _ALL_GROUPS), I64)
