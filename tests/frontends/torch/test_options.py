@@ -156,6 +156,20 @@ def test_a_spread_meets_every_position_of_every_axis(shape):
     assert [len(set(x)) for x in np.unravel_index(offsets, shape)] == list(shape)
 
 
+def test_calls_take_turns_at_a_spread_that_is_too_long(interpreted, programs):
+    layer, x = nn.Linear(16, 40_000, bias=False), torch.ones(1, 16)
+    fast = frozen(layer)
+    fast(x)
+    layer.weight.data.mul_(2)
+    fast(x)
+    assert len(programs) == 2
+    for row in 1001, 1002:
+        layer.weight.data[row] += 1
+        for _ in range(3):
+            fast(x)
+    assert len(programs) == 4
+
+
 def test_weights_stay_in_the_memory_that_their_owner_gave(programs, x, tmp_path):
     block = Block()
     mapped = np.memmap(tmp_path / "weight", np.float32, "w+", shape=(3, 4))

@@ -7,6 +7,7 @@ then checks against `samples` of their elements.
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class _Variant:
 
     def __init__(self, computation: Computation, tensors: dict[Weight, Tensor]) -> None:
         self._stamps = {weight: _stamp(x) for weight, x in tensors.items()}
-        self._samples = samples_of(tensors)
+        self._samples, self._turns = samples_of(tensors), count()
         code = [computation.compile({weight.position: x for weight, x in tensors.items()})]
         self.code: list[Callable[[list[Any]], Any]] = code
         self._storages = {
@@ -65,7 +66,8 @@ class _Variant:
 
     def is_current(self) -> bool:
         """For arguments that have its stamps."""
-        return not any(sample.has_changed() for sample in self._samples.values())
+        turn = next(self._turns)
+        return not any(sample.has_changed(turn) for sample in self._samples.values())
 
     def outdated(self, arguments: list[Any]) -> set[Weight]:
         """Those of its weights that are gone, or are among `arguments` and have been edited."""

@@ -6,6 +6,7 @@ the model does, so a large tensor is compared at a spread of them.
 """
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -16,6 +17,12 @@ from tilewright.ir.dtypes import Array
 
 WHOLE_BYTES = 1 << 20
 """A graph's smallest tensors are compared whole, up to this many bytes in all."""
+
+MOST_COMPARED = 1 << 14
+"""Each of a spread's elements misses the cache. Past so many in a graph, calls take turns."""
+
+FEWEST_COMPARED = 32
+"""So many elements of each tensor are compared in every turn."""
 
 Key = TypeVar("Key")
 
@@ -37,25 +44,29 @@ def spread(shape: Sequence[int], strides: Sequence[int]) -> Array:
 class Sample:
     """It does not keep the tensor's memory alive: ask it only while a tensor still lies there."""
 
-    def __init__(self, tensor: Tensor, whole: bool) -> None:
+    def __init__(self, tensor: Tensor, turns: int | None) -> None:
+        """Without `turns`, it is compared whole."""
         width = tensor.element_size()
         memory = (ctypes.c_char * (span(tensor) * width)).from_address(tensor.data_ptr())
         self._memory = np.frombuffer(memory, f"u{width}")
-        is_whole = whole or tensor.numel() <= max(tensor.shape, default=1)
-        self._offsets = None if is_whole else spread(tensor.shape, tensor.stride())
-        self._copy = self._read()
+        parts: list[Array | slice] = [slice(None)]
+        if turns is not None:
+            offsets = spread(tensor.shape, tensor.stride())
+            turns = max(min(turns, len(offsets) // FEWEST_COMPARED), 1)
+            parts = [offsets[turn::turns].copy() for turn in range(turns)]
+        self._copies = [(part, self._memory[part].tobytes()) for part in parts]
 
-    def _read(self) -> bytes:
-        chosen = self._memory if self._offsets is None else self._memory.take(self._offsets)
-        return chosen.tobytes()
-
-    def has_changed(self) -> bool:
-        return self._read() != self._copy
+    def has_changed(self, turn: int | None = None) -> bool:
+        """In the part whose turn it is, or else in any."""
+        copies = self._copies if turn is None else [self._copies[turn % len(self._copies)]]
+        return any(self._memory[part].tobytes() != copy for part, copy in copies)
 
 
 def samples_of(tensors: Mapping[Key, Tensor]) -> dict[Key, Sample]:
-    samples, total = {}, 0
+    large, total = {}, 0
     for key, tensor in sorted(tensors.items(), key=lambda item: span(item[1])):
         total += span(tensor) * tensor.element_size()
-        samples[key] = Sample(tensor, whole=total <= WHOLE_BYTES)
-    return samples
+        if total > WHOLE_BYTES and tensor.numel() > (longest := max(tensor.shape, default=1)):
+            large[key] = longest
+    turns = math.ceil(sum(large.values()) / MOST_COMPARED)
+    return {key: Sample(x, turns if key in large else None) for key, x in tensors.items()}
