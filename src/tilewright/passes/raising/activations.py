@@ -6,10 +6,10 @@ exp. So `x * sigmoid(2u)` and `x/2 * (1 + tanh(u))` have one form.
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import polynomial
 
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
@@ -64,9 +64,9 @@ def _gates(
 
 
 def _polynomial(algebra: Algebra, element: Element, x: Element, depth: int = 4) -> Array | None:
-    """The coefficients of `element` as a polynomial in `x`, if it is one."""
+    """The coefficients of `element` as a polynomial in `x`, the highest first, if it is one."""
     if element == x:
-        return np.array([0.0, 1.0])
+        return np.array([1.0, 0.0])
     total = np.zeros(1)
     for term in algebra.terms(element):
         value = np.array([term.coefficient])
@@ -75,8 +75,8 @@ def _polynomial(algebra: Algebra, element: Element, x: Element, depth: int = 4) 
                 return None
             if (inner := _polynomial(algebra, factor, x, depth - 1)) is None:
                 return None
-            value = polynomial.polymul(value, polynomial.polypow(inner, int(power)))
-        total = polynomial.polyadd(total, value)
+            value = reduce(np.convolve, [inner] * int(power), value)
+        total = np.polyadd(total, value)
     return total
 
 
@@ -115,7 +115,9 @@ def activation(b: Builder, root: Node, anchor: Node, op: ops.Elementwise) -> Nod
                 if rest.powers.get(x) != 1 or (argument := _polynomial(algebra, u, x)) is None:
                     continue
                 try:
-                    found = _activation(gate, argument * k, algebra.tolerance)
+                    found = _activation(
+                        gate, np.trim_zeros(argument, "f")[::-1] * k, algebra.tolerance
+                    )
                     if not math.isclose(rest.coefficient, 1, rel_tol=algebra.tolerance):
                         problem = f"its gate rises to {rest.coefficient:g}, not to 1"
                         raise NearMissError(f"not a {found.name}: {problem}")
