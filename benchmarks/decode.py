@@ -1,13 +1,13 @@
-"""Tokens a second of SmolLM2 in 4 bits, beside llama.cpp and ONNX Runtime GenAI, a process each.
+"""Tokens a second of SmolLM2 beside llama.cpp, on the same GGUF file, and a process each.
 
-python -m benchmarks.decode [135M 360M] [--threads N] [--rounds N] [--engines NAME ...]
+python -m benchmarks.decode [135M 360M 1B] [--files Q4_K_M Q8_0 Q4_0 int4] [--threads N]
 
-Tilewright and GenAI run the file that GenAI's model builder writes. llama.cpp runs the same weights
-as Q4_0, head included. Build it for this CPU: pip install --no-binary :all: llama-cpp-python
+`int4` is the ONNX file that ONNX Runtime GenAI's model builder writes, and is timed beside GenAI.
+Build llama.cpp for this CPU: pip install --no-binary :all: llama-cpp-python
 """
 
 import argparse
-import json
+import ctypes
 import multiprocessing
 import statistics
 import subprocess
@@ -19,16 +19,13 @@ from contextlib import ExitStack
 import numpy as np
 
 import tilewright as tw
-from benchmarks.fetch_models import fetch, pretrained
+from benchmarks.fetch_models import fetch
+from benchmarks.gguf_files import gguf_file, repo_of
 from tilewright.timing.contest import PAUSE
 from tilewright.timing.limits import peak_bandwidth
 
 PROMPT, CONTEXT, STEPS = 128, 1024, 32
 TOKENS = np.random.default_rng(0).integers(1000, 20000, CONTEXT + STEPS)
-
-
-def repo_of(size):
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 def built_by_genai(size):
@@ -42,38 +39,11 @@ def built_by_genai(size):
     return fetch(f"smollm2-{size}-int4", make=build)
 
 
-def written_as_gguf(size):
-    def write(path):
-        import gguf
-
-        model = pretrained(repo_of(size), "AutoModelForCausalLM")
-        config, writer = model.config, gguf.GGUFWriter(path, "llama")
-        writer.add_tokenizer_model("no_vocab")
-        writer.add_vocab_size(config.vocab_size)
-        writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-        for name, weights in model.state_dict().items():
-            kind = gguf.GGMLQuantizationType["Q4_0" if weights.ndim == 2 else "F32"]
-            data = gguf.quantize(weights.numpy(), kind)
-            writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-
-    return fetch(f"smollm2-{size}-q4_0", make=write, file="model.gguf")
-
-
 class Tilewright:
-    def __init__(self, size, threads):
-        options = {"precision": 4, "outputs": ["logits[:, -1]"], "state": "auto"}
-        self.stream = tw.compile(built_by_genai(size), threads=threads, **options).stream()
+    def __init__(self, path, threads):
+        options = {"precision": 8, "outputs": ["logits[:, -1]"], "state": "auto"}
+        self.stream = tw.compile(path, threads=threads, **options).stream()
+        self.has_mask = path.suffix == ".onnx"
 
     def reset(self):
         self.stream.reset()
@@ -81,15 +51,15 @@ class Tilewright:
 
     def read(self, tokens):
         self.length += len(tokens)
-        mask = np.ones((1, self.length), np.int64)
-        return self.stream.run({"input_ids": tokens[None], "attention_mask": mask})["logits"][0]
+        mask = {"attention_mask": np.ones((1, self.length), np.int64)} if self.has_mask else {}
+        return self.stream.run({"input_ids": tokens[None], **mask})["logits"][0]
 
 
 class GenAI:
-    def __init__(self, size, threads):
+    def __init__(self, path, threads):
         import onnxruntime_genai as genai
 
-        config = genai.Config(str(built_by_genai(size).parent))
+        config = genai.Config(str(path.parent))
         options = f'{{"intra_op_num_threads": {threads}}}'
         config.overlay(f'{{"model": {{"decoder": {{"session_options": {options}}}}}}}')
         self.genai, self.model = genai, genai.Model(config)
@@ -108,13 +78,14 @@ class LlamaCpp:
 
     flash_attention = 1
 
-    def __init__(self, size, threads):
+    def __init__(self, path, threads):
         import llama_cpp
         from llama_cpp._logger import set_verbose
 
         set_verbose(False)
-        path = bytes(written_as_gguf(size))
-        model = llama_cpp.llama_model_load_from_file(path, llama_cpp.llama_model_default_params())
+        model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_threads, options.n_threads_batch = 2048, threads, threads
         options.flash_attn_type = self.flash_attention
@@ -125,7 +96,20 @@ class LlamaCpp:
 
     def read(self, tokens):
         array = (self.api.llama_token * len(tokens))(*tokens)
-        if self.api.llama_decode(self.context, self.api.llama_batch_get_one(array, len(tokens))):
+        self._decode(self.api.llama_batch_get_one(array, len(tokens)))
+
+    def logits(self, tokens, vocabulary):
+        """Of every token of a new text."""
+        self.reset()
+        array = (self.api.llama_token * len(tokens))(*tokens)
+        batch = self.api.llama_batch_get_one(array, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        self._decode(batch)
+        scores = self.api.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(scores, (len(tokens), vocabulary))
+
+    def _decode(self, batch):
+        if self.api.llama_decode(self.context, batch):
             raise SystemExit("llama.cpp has failed")
         self.api.llama_synchronize(self.context)
 
@@ -136,17 +120,11 @@ class PlainLlamaCpp(LlamaCpp):
     flash_attention = 0
 
 
-ENGINES = {
-    "tilewright": Tilewright,
-    "llama.cpp": LlamaCpp,
-    "llama.cpp-no-flash": PlainLlamaCpp,
-    "genai": GenAI,
-}
 _engine = []
 
 
-def start(name, size, threads):
-    _engine.append(ENGINES[name](size, threads))
+def start(engine, path, threads):
+    _engine.append(engine(path, threads))
     one_round()
 
 
@@ -168,48 +146,41 @@ def one_round():
     return [*rates, steps(CONTEXT)]
 
 
-def bytes_read(size):
-    """By one of Tilewright's steps: the weights that it multiplies, and each position's cache."""
-    options = {"precision": 4, "state": "auto", "shapes": {"input_ids": (1, 1)}}
-    path = built_by_genai(size)
-    products = [x for x in tw.explain(path, **options).kernels if x.kind == "matmul"]
-    shape = json.loads((path.parent / "genai_config.json").read_text())["model"]["decoder"]
-    heads = 2 * shape["num_hidden_layers"] * shape["num_key_value_heads"]
-    return sum(x.bytes for x in products), 2 * heads * shape["head_size"]
-
-
-def measure(size, arguments):
+def measure(size, kind, arguments):
+    is_onnx = kind == "int4"
+    path = built_by_genai(size) if is_onnx else gguf_file(size, kind)
     with ExitStack() as stack:
         fresh, turns = multiprocessing.get_context("spawn"), []
-        for name in arguments.engines:
+        for engine in [Tilewright, GenAI] if is_onnx else [Tilewright, LlamaCpp, PlainLlamaCpp]:
             turns.append((stack.enter_context(ProcessPoolExecutor(1, fresh)), []))
-            turns[-1][0].submit(start, name, size, arguments.threads).result()
+            turns[-1][0].submit(start, engine, path, arguments.threads).result()
         for number in range(arguments.rounds):
             for process, rates in turns[:: -1 if number % 2 else 1]:
                 time.sleep(PAUSE)
                 rates.append(process.submit(one_round).result())
     ours, *peers = (np.array(rates) for _, rates in turns)
-    (weights, cache), bandwidth = bytes_read(size), peak_bandwidth(arguments.threads)
-    cases = {f"a prompt of {PROMPT}": None, f"after {PROMPT}": PROMPT, f"after {CONTEXT}": CONTEXT}
-    for i, (case, past) in enumerate(cases.items()):
-        rates = [np.median(x[:, i]) for x in (ours, *peers)]
-        speed = min((np.median(ours[:, i] / x[:, i]) for x in peers), default=1)
-        share = f"{(weights + cache * past) * rates[0] / bandwidth:.0%}" if past else ""
-        cells = [f"{size}, {case}", *(f"{x:.0f}" for x in rates), f"{speed:.2f}×", share]
-        print("|", " | ".join(cells), "|", flush=True)
+    stored = sum(x.stat().st_size for x in path.parent.glob("model.*"))
+    bandwidth = peak_bandwidth(arguments.threads)
+    for i, case in enumerate([f"a prompt of {PROMPT}", f"after {PROMPT}", f"after {CONTEXT}"]):
+        best = max(peers, key=lambda x: np.median(x[:, i]))
+        rates = [np.median(x[:, i]) for x in (ours, best)]
+        speed, share = np.median(ours[:, i] / best[:, i]), stored * rates[0] / bandwidth
+        cells = [f"{size} {kind}, {case}", *(f"{x:.1f}" for x in rates), f"{speed:.2f}×"]
+        print("|", " | ".join([*cells, f"{share:.0%}" if i else ""]), "|", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["135M", "360M"])
+    parser.add_argument("sizes", nargs="*", default=["135M", "1B"])
+    parser.add_argument("--files", nargs="+", default=["Q4_K_M", "Q8_0"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--engines", nargs="+", default=list(ENGINES), choices=ENGINES)
     arguments = parser.parse_args()
-    headings = ["tokens a second", *arguments.engines, "speed", "of memory bandwidth"]
+    headings = ["tokens a second", "Tilewright", "peer", "speed", "weights, of memory bandwidth"]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     for size in arguments.sizes:
-        measure(size, arguments)
+        for kind in arguments.files:
+            measure(size, kind, arguments)
 
 
 if __name__ == "__main__":

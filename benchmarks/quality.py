@@ -1,34 +1,64 @@
 """What each `precision` costs in quality, on the prose of Python's language reference.
 
-python -m benchmarks.quality
+python -m benchmarks.quality [files] [precisions] [neighbours]
 
-For SmolLM2-135M that is its perplexity. For MiniLM it is how many of each sentence's ten nearest
-neighbours stay the same. The 4-bit file of `benchmarks.decode` is compared with ONNX Runtime.
+files       SmolLM2-135M's perplexity on each GGUF file at `precision=8`, beside llama.cpp's
+precisions  its perplexity and its saved size at each `precision`, from its Transformers folder
+neighbours  how many of each sentence's ten nearest neighbours stay the same under MiniLM
 """
 
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import tilewright as tw
-from benchmarks.decode import built_by_genai
+from benchmarks.decode import LlamaCpp
 from benchmarks.feeds import sentences, tokens
 from benchmarks.fetch_models import fetch
+from benchmarks.gguf_files import gguf_file, repo_of
+from tilewright.options import PRECISIONS
 
-PRECISIONS, NEIGHBOURS = (32, 16, 8, 4), 10
-PASSAGES, LENGTH = 8, 256
+NEIGHBOURS = 10
+PASSAGES, LENGTH, VOCABULARY = 8, 256, 49152
 
 
-def perplexity(session):
+def perplexity(logits_of):
     losses = []
     for ids in tokens("smollm2", (PASSAGES, LENGTH)):
-        feed = {"input_ids": ids[None], "attention_mask": np.ones((1, LENGTH), np.int64)}
-        pasts = [x.name for x in session.get_inputs() if x.name not in feed]
-        feed |= dict.fromkeys(pasts, np.zeros((1, 3, 0, 64), np.float32))
-        logits = session.run([session.get_outputs()[0].name], feed)[0][0, :-1].astype(float)
-        losses.append(np.log(np.exp(logits).sum(1)) - logits[np.arange(LENGTH - 1), ids[1:]])
+        logits = logits_of(ids)[:-1]
+        sums = np.exp(logits).sum(1, dtype=float)
+        losses.append(np.log(sums) - logits[np.arange(LENGTH - 1), ids[1:]])
     return np.exp(np.mean(losses))
+
+
+def our_perplexity(model):
+    return perplexity(lambda ids: model.stream().run({"input_ids": ids[None]})["logits"][0])
+
+
+def of_files():
+    print("| file | MiB | perplexity | llama.cpp's |\n|---|---|---|---|")
+    for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
+        path = gguf_file("135M", kind)
+        ours = our_perplexity(tw.compile(path, precision=8))
+        theirs = perplexity(partial(LlamaCpp(path, 2).logits, vocabulary=VOCABULARY))
+        size = path.stat().st_size / 2**20
+        print(f"| {kind} | {size:.0f} | {ours:.2f} | {theirs:.2f} |", flush=True)
+
+
+def of_precisions():
+    print("| precision | MiB | perplexity |\n|---|---|---|")
+    paths = [hf_hub_download(repo_of("135M"), x) for x in ("config.json", "model.safetensors")]
+    for precision in PRECISIONS:
+        model = tw.compile(Path(paths[0]).parent, precision=precision)
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(saved := Path(folder, "model.tw"))
+            size = saved.stat().st_size / 2**20
+        print(f"| {precision} | {size:.0f} | {our_perplexity(model):.2f} |", flush=True)
 
 
 def neighbours(precision):
@@ -44,18 +74,15 @@ def neighbours(precision):
     return [set(row[1 : 1 + NEIGHBOURS]) for row in closest]
 
 
-def main():
-    print(f"| precision | perplexity | neighbours kept, of {len(sentences())} sentences |")
-    print("|---|---|---|")
+def of_neighbours():
+    print(f"| precision | neighbours kept, of {len(sentences())} sentences |\n|---|---|")
     exact = neighbours(None)
     for precision in PRECISIONS:
         kept = np.mean([len(a & b) for a, b in zip(exact, neighbours(precision), strict=True)])
-        score = perplexity(tw.InferenceSession(fetch("smollm2"), precision=precision))
-        print(f"| {precision} | {score:.2f} | {kept / NEIGHBOURS:.1%} |", flush=True)
-    path = built_by_genai("135M")
-    ours, theirs = tw.InferenceSession(path, precision=4), onnxruntime.InferenceSession(path)
-    print(f"\nThe 4-bit file: {perplexity(ours):.2f}, and {perplexity(theirs):.2f} in ONNX Runtime")
+        print(f"| {precision} | {kept / NEIGHBOURS:.1%} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    tables = {"files": of_files, "precisions": of_precisions, "neighbours": of_neighbours}
+    for name in sys.argv[1:] or tables:
+        tables[name]()

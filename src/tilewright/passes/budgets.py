@@ -4,14 +4,14 @@ from tilewright.ir import ops
 from tilewright.ir.composites import Attention, Conv
 from tilewright.ir.graph import Graph, Node, Sources
 from tilewright.ir.origins import aliases_of
-from tilewright.ir.scaled import BlockMatMul
+from tilewright.ir.scaled import BlockMatMul, CodedMatMul
 from tilewright.options import EVERY_NODE, FULL_PRECISION
 from tilewright.passes.context import Context
 
 
 def product_names(graph: Graph) -> frozenset[str]:
     """The nodes of a model that multiply, from its graph as that was read."""
-    kinds = ops.MatMul | BlockMatMul | Conv | Attention
+    kinds = ops.MatMul | BlockMatMul | CodedMatMul | Conv | Attention
     return frozenset(
         name for x in graph.all_nodes() if isinstance(x.op, kinds) for name in x.sources
     )

@@ -1,20 +1,21 @@
 """Stores a tied embedding once.
 
 A language model often has one matrix both to look up its tokens and to score the next. The product
-needs it in panels, and perhaps narrowed, so the lookup reads its rows from those.
+needs it in panels, and perhaps narrowed, so the lookup reads its rows from those. Coded rows
+are decoded by primitives, once it is known which words they come from.
 """
 
 import numpy as np
 
-from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import F32, U32, Array
+from tilewright.ir.dtypes import Array
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
-from tilewright.ir.number_formats import WORD_BITS, NumberFormat
-from tilewright.ir.scaled import NarrowAndPack
+from tilewright.ir.scaled import Decode, NarrowAndPack
 from tilewright.passes.context import Context, Remark
+from tilewright.passes.decompose import decompose_where
 from tilewright.rewrite.driver import RuleSet, apply_rules
 
 _ROWS_AT_ONCE = 256
@@ -24,24 +25,39 @@ def tie_embeddings(graph: Graph, context: Context) -> None:
     rules = RuleSet()
     matrices = [x for x in graph.nodes() if isinstance(x.op, Unpack) and x.rank == 2]
 
+    def packed_rows(b: Builder, node: Node, coding: Coding | None) -> Node | None:
+        """What `node` gathers from a table in that coding, as floats along the last axis."""
+        axis = _axis_of_rows(node)
+        if axis is None or any(_axis_of_rows(x) is None for x in node.operands[0].users):
+            return None
+        table = node.operands[0]
+        matrix = next((x for x in matrices if _is_packed_from(x.operands[0], table, coding)), None)
+        if matrix is None:
+            return None
+        message = "it reads the weights of a product, which are stored once"
+        context.remarks.append(Remark("tie", "applied", node.sources, message))
+        rows = b.take(b.transpose(matrix, (1, 0)), b.index(node.operands[1], axis, 0), 0)
+        pack = matrix.operands[0].op
+        return b.emit(Decode(pack.format.coding), rows) if isinstance(pack, NarrowAndPack) else rows
+
     @rules.add
     def look_up_in_panels(b: Builder, node: Node, op: ops.Gather) -> Node | None:
         """`table[ids]` → `transpose(unpack(pack(tableᵀ)))[ids]`, if a product has that pack"""
-        table, axis = node.operands[0], _axis_of_rows(node)
-        if axis is None or any(_axis_of_rows(x) is None for x in table.users):
+        axis, last = _axis_of_rows(node), node.rank - 1
+        if axis is None or (rows := packed_rows(b, node, None)) is None:
             return None
-        matrix = next((x for x in matrices if _is_packed_from(x.operands[0], table)), None)
-        if matrix is None:
-            return None
-        rows = b.take(b.transpose(matrix, (1, 0)), b.index(node.operands[1], axis, 0), 0)
-        if isinstance(pack := matrix.operands[0].op, NarrowAndPack):
-            padded = _decoded(b, rows, pack.format)
-            rows = b.cast(b.slice(padded, node.rank - 1, 0, table.shape[1]), table.dtype)
-        message = "it reads the weights of a product, which are stored once"
-        context.remarks.append(Remark("tie", "applied", node.sources, message))
-        return b.move_axis(rows, node.rank - 1, axis)
+        rows = b.cast(b.slice(rows, last, 0, node.shape[axis]), node.dtype)
+        return b.move_axis(rows, last, axis)
+
+    @rules.add
+    def decode_from_panels(b: Builder, node: Node, op: Decode) -> Node | None:
+        """`decode(words[ids])` → the same, with the words that a product has made of those"""
+        (words,), last = node.operands, node.rank - 1
+        rows = packed_rows(b, words, op.coding) if _axis_of_rows(words) == last else None
+        return rows and b.slice(rows, last, 0, node.shape[last])
 
     apply_rules(graph, rules)
+    decompose_where(graph, lambda node: isinstance(node.op, Decode))
 
 
 def _axis_of_rows(node: Node) -> int | None:
@@ -61,13 +77,13 @@ def _varying_axes(x: Node) -> list[int]:
     return list(range(x.rank))
 
 
-def _is_packed_from(packed: Node, table: Node) -> bool:
+def _is_packed_from(packed: Node, table: Node, coding: Coding | None) -> bool:
     """Whether each of its columns holds the table's row of that number, and nothing else."""
     match packed.op, [x.op for x in packed.operands], table.op:
-        case NarrowAndPack(runs=1), [ops.Constant(weights)], ops.Constant(rows):
-            return _are_same(weights.T, rows)
+        case NarrowAndPack(runs=1, source=source), [ops.Constant(weights)], ops.Constant(rows):
+            return source == coding and _are_same(weights.T, rows)
         case op, [ops.Constant(weights)], ops.Constant(rows) if type(op) is Pack:
-            return _are_same(weights.T, rows)
+            return not coding and _are_same(weights.T, rows)
     return False
 
 
@@ -80,22 +96,3 @@ def _are_same(first: Array, second: Array) -> bool:
     first, second = (x.view(f"u{x.itemsize}") for x in (first, second))
     parts = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(first), _ROWS_AT_ONCE))
     return all(np.array_equal(first[part], second[part]) for part in parts)
-
-
-def _decoded(b: Builder, words: Node, format: NumberFormat) -> Node:
-    """The weights in f32, from the words of whole blocks along the last axis."""
-    *batch, length = words.shape
-    count, inner = length // format.right_words, words.rank
-    blocks = b.reshape(words, (*batch, count, format.right_words))
-    scales = b.emit(ops.Bitcast(F32), b.slice(blocks, inner, 0, 1))
-    payload = b.slice(blocks, inner, format.right_header, format.right_words - format.right_header)
-    shifts = b.constant(range(0, WORD_BITS, format.bits), U32)
-    fields = b.apply(fn.SHIFT_RIGHT, b.unsqueeze(payload, [inner + 1]), shifts)
-    codes = b.apply(fn.AND, fields, (1 << format.bits) - 1)
-    if format.is_signed:
-        stored = b.cast(codes, np.dtype(f"u{format.right.itemsize}"))
-        values = b.cast(b.emit(ops.Bitcast(format.right), stored), F32)
-    else:
-        values = b.sub(b.cast(codes, F32), format.zero)
-    weights = b.mul(values, b.unsqueeze(scales, [inner + 1]))
-    return b.reshape(weights, (*batch, count * format.block))

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.ir.dtypes import F32, F64, FLOATS, U32, Array, DType, short_name
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.narrowing import decode_left
 from tilewright.ir.graph import TensorType, expect
-from tilewright.ir.number_formats import NumberFormat
 from tilewright.ir.ops import MatMul
-from tilewright.ir.scaled_blocks import decode_left, decode_right
 from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
@@ -25,7 +25,7 @@ MOST_PANELS = 4
 
 @record
 class Plan:
-    """K is counted in *steps*: the values that one instruction takes, or a block of the format."""
+    """K is counted in *steps*: the values that one instruction takes, or a group of the format."""
 
     instruction: ProductInstruction
     width: int
@@ -47,7 +47,8 @@ class Plan:
     @staticmethod
     def scaled(target: Target, format: NumberFormat, columns: Size) -> Plan:
         instruction, width = target.product_for(format), target.panel_width(F32, columns)
-        return Plan(instruction, width, U32, format, depth=max(MOST_WORDS // format.left_words, 1))
+        plan = Plan(instruction, width, U32, format)
+        return replace(plan, depth=max(MOST_WORDS // plan.left_step, 1))
 
     @property
     def sums(self) -> DType:
@@ -56,12 +57,13 @@ class Plan:
     @property
     def left_step(self) -> int:
         """How many elements of a row of A one step takes."""
-        return self.format.left_words if self.format else self.instruction.ways
+        format = self.format
+        return format.left_words * format.coding.group if format else self.instruction.ways
 
     @property
     def right_step(self) -> int:
         """How many elements of a packed column of B."""
-        return self.format.right_words if self.format else self.instruction.ways
+        return self.format.coding.words if self.format else self.instruction.ways
 
     def reads_a_like(self, other: Plan) -> bool:
         """Whether the two differ at most in the width of their panels."""
@@ -95,7 +97,7 @@ class ScaledProduct(Product):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (a, b), format = operands, self.format
-        blocks = b.shape[-2] // format.right_words
+        blocks = b.shape[-2] // format.coding.words * format.coding.group
         valid = (a.shape[:-2], a.shape[-1]) == (b.shape[:-2], blocks * format.left_words)
         valid &= b.dtype == U32 and (a.dtype == U32 if format.narrows_left else a.dtype in FLOATS)
         expect(valid, f"{a} cannot be multiplied by {b} as {format}")
@@ -104,4 +106,4 @@ class ScaledProduct(Product):
     def evaluate(self, *operands: Array) -> Array:
         a, b = operands
         left = decode_left(self.format, a) if self.format.narrows_left else a.astype(F64)
-        return np.asarray(left @ decode_right(self.format, b))
+        return np.asarray(left @ self.format.coding.decode(b, F64))

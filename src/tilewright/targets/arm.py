@@ -38,6 +38,7 @@ NEON = Target(
     extensions=frozenset({"dotprod", "i8mm"}),
     vector_bytes=16,
     product_tile=(5, 4),
+    byte_lookup="llvm.aarch64.neon.tbl1.v16i8",
     multiplies_by_lane=True,
     products=(
         ProductInstruction(

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilewright.ir.dtypes import F32, HALF_FLOATS, I8, INTEGERS, U8, DType, working_type
-from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.runtime.cpu import TRIPLES
@@ -100,6 +100,8 @@ class Target:
     vector_bytes: int
     product_tile: tuple[int, int]
     """The rows, and registers in a row, of the accumulator that a matmul keeps in registers."""
+    byte_lookup: str
+    """LLVM's name for the instruction that picks each byte from a table of sixteen."""
     multiplies_by_lane: bool = False
     """Whether an FMA takes one factor from a lane of a register, and not from a broadcast load."""
     products: Iterable[ProductInstruction] = ()

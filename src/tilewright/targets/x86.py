@@ -52,6 +52,7 @@ AVX2 = Target(
     extensions=frozenset({"avxvnni"}),
     vector_bytes=32,
     product_tile=(6, 2),
+    byte_lookup="llvm.x86.avx2.pshuf.b",
     products=(
         *_dot_products("avxvnni", 256),
         *_pair_products("avx2", "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pmadd.ub.sw", 1.5),
@@ -66,6 +67,7 @@ AVX512 = Target(
     extensions=frozenset({"avx512vnni"}),
     vector_bytes=64,
     product_tile=(8, 3),
+    byte_lookup="llvm.x86.avx512.pshuf.b.512",
     products=(
         *_dot_products("avx512vnni", 512),
         *_pair_products(

@@ -43,7 +43,7 @@ class TileLine:
 class ComputedLine:
     """An elementwise op on such lines and on scalars, which waits for its user too."""
 
-    op: ir.Convert | ir.Bitcast | ir.Arith
+    op: ir.Convert | ir.Bitcast | ir.Arith | ir.Intrinsic
     operands: tuple["Factor", ...]
     type: Type
 
@@ -51,6 +51,8 @@ class ComputedLine:
         parts = [x if isinstance(x, Value) else x.part(b, load) for x in self.operands]
         if isinstance(self.op, ir.Arith):
             return b.arith(self.op.name, *parts)
+        if isinstance(self.op, ir.Intrinsic):
+            return b.emit(self.op, parts, parts[0].type)
         convert = b.convert if isinstance(self.op, ir.Convert) else b.bitcast
         return convert(parts[0], self.type.dtype)
 
@@ -140,6 +142,8 @@ class _Splitter:
         self.lines: dict[Value, TileLine | ComputedLine] = {}
         self.splats: dict[Value, Value] = {}
         """The element of each. A unit may change a piece in place, so every use gets its own."""
+        self.repeated: dict[Value, Value] = {}
+        """The element of each vector that is a splat."""
 
     def _types(self, values: Values) -> list[Type]:
         types = []
@@ -167,6 +171,8 @@ class _Splitter:
         return flat
 
     def _element(self, splat: Value) -> Value:
+        if splat in self.repeated:
+            return self.repeated[splat]
         known = splat.constant
         if known is None and splat not in self.splats:
             raise UnsupportedError(f"a line can only be combined with a splat, not {splat.type}")
@@ -225,11 +231,16 @@ class _Splitter:
                 unit.write(b, self._flat(operands[:1]), destination)
             case ir.Splat() if results[0].type.is_tile:
                 (self.splats[results[0]],) = self._flat(operands)
+            case ir.Splat():
+                (self.repeated[results[0]],) = scalar = self._flat(operands)
+                self._define(results, [b.emit(op, scalar, results[0].type)])
             case ir.Line():
                 self.lines[results[0]] = self._line(operands[0], op)
             case ir.Contract():
                 self._define(results, self._contracted(*operands))
-            case ir.Convert() | ir.Bitcast() | ir.Arith() if operands[0] in self.lines:
+            case ir.Convert() | ir.Bitcast() | ir.Arith() | ir.Intrinsic() if (
+                operands[0] in self.lines
+            ):
                 parts = (self.lines.get(x) or self._element(x) for x in operands)
                 self.lines[results[0]] = ComputedLine(op, tuple(parts), results[0].type)
             case ir.Spread(axis):

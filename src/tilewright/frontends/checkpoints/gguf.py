@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.files import Files
 from tilewright.frontends.checkpoints.settings import Settings
 from tilewright.frontends.checkpoints.weights import Stored, require_within
@@ -23,7 +24,7 @@ _STRING, _ARRAY = 8, 9
 _MOST_AXES = 4
 _DEFAULT_ALIGNMENT = 32
 
-_TYPES: dict[int, DType] = {0: F32, 1: F16, 30: BF16}
+_TYPES: dict[int, DType | blocks.Format] = {0: F32, 1: F16, 30: BF16, **blocks.FORMATS}
 _OTHER_TYPES = {9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"}
 _OTHER_TYPES |= {21: "IQ3_S", 22: "IQ2_S", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64"}
 _OTHER_TYPES |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4"}
@@ -117,7 +118,7 @@ class _Header:
         dtype = np.dtype(_NUMBERS[type])
         return list(np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist())
 
-    def tensor(self) -> tuple[str, tuple[int, ...], DType, int]:
+    def tensor(self) -> tuple[str, tuple[int, ...], DType | blocks.Format, int]:
         """Its name, shape, type and offset. The file lists the fastest axis first."""
         name, rank = self.string(), self.number(_U32)
         expect(0 < rank <= _MOST_AXES, f"tensor {name!r:.80} has {rank} axes")
@@ -125,4 +126,7 @@ class _Header:
         if (code := self.number(_U32)) not in _TYPES:
             kind = _OTHER_TYPES.get(code, code)
             raise UnsupportedError(f"tensor {name!r:.80} has type {kind}, which is not supported")
-        return name, tuple(reversed(sizes)), _TYPES[code], self.number(_U64)
+        if isinstance(type := _TYPES[code], blocks.Format):
+            problem = f"rows of {sizes[0]}, which are not whole blocks of {type.name}"
+            expect(sizes[0] % type.values == 0, f"tensor {name!r:.80} has {problem}")
+        return name, tuple(reversed(sizes)), type, self.number(_U64)

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.files import Files
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, U8, Array, DType
 from tilewright.ir.graph import Node, expect
+from tilewright.ir.scaled import CodedMatMul, Decode
 from tilewright.records import record
 from tilewright.runtime.memory import weights_buffer
 
@@ -25,13 +28,15 @@ class Stored:
 
     name: str
     shape: tuple[int, ...]
-    type: DType
+    type: "DType | blocks.Format"
     file: str
     start: int
 
     @property
     def nbytes(self) -> int:
         count = math.prod(self.shape)
+        if isinstance(self.type, blocks.Format):
+            return count // self.type.values * self.type.nbytes
         return count * self.type.itemsize
 
 
@@ -48,14 +53,26 @@ class Matrix:
     """It has a row for each output: of floats, or of the bytes of blocks."""
 
     data: Array
+    format: blocks.Format | None
+
+    @cached_property
+    def _words(self) -> Array:
+        """A tied embedding needs them twice."""
+        assert self.format
+        return self.format.words(self.data)
 
     def part(self, rows: slice | Array) -> Self:
         return replace(self, data=self.data[rows])
 
     def product(self, b: Builder, x: Node) -> Node:
+        if self.format:
+            return b.emit(CodedMatMul(self.format.coding), x, b.constant(self._words))
         return b.matmul(x, b.cast(b.constant(self.data.T), F32))
 
     def rows(self, b: Builder, indices: Node) -> Node:
+        if self.format:
+            rows = b.emit(Decode(self.format.coding), b.take(b.constant(self._words), indices, 0))
+            return b.slice(rows, indices.rank, 0, self.format.depth(self.data))
         return b.cast(b.take(b.constant(self.data), indices, 0), F32)
 
 
@@ -80,7 +97,7 @@ class Weights:
 
     def vector(self, name: str, size: int) -> Array:
         row = self._read(self._find(name), (size,))
-        return np.asarray(row.data[0], F32)
+        return (row.format.decoded(row.data) if row.format else row.data)[0].astype(F32)
 
     def refuse_unused(self) -> None:
         """A model would answer wrongly without them."""
@@ -102,4 +119,6 @@ class Weights:
             file.seek(stored.start)
             file.readinto(data.data)
         rows = data.reshape(math.prod(shape[:-1]), -1)
-        return Matrix(rows.view(stored.type))
+        if isinstance(stored.type, blocks.Format):
+            return Matrix(rows, stored.type)
+        return Matrix(rows.view(stored.type), None)

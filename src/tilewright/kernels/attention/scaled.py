@@ -6,7 +6,8 @@ weights. Those are then scaled for each query and block of keys, by their sum.
 """
 
 from tilewright.ir.dtypes import F32, I16, I32, U32
-from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.sizes import Size, ceil_div, maximum, minimum, round_up
 from tilewright.kernels.attention.head import Head
 from tilewright.kernels.attention.panels import KEY_BLOCK, QueryPanel
@@ -18,7 +19,7 @@ from tilewright.kernels.products.panels import Left, Panel, multiply_blocks
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
-OF_VALUES = NumberFormat(I16, I16, KEY_BLOCK, 16)
+OF_VALUES = NumberFormat(I16, I16, Coding(16, KEY_BLOCK, native=I16))
 KEYS_AT_ONCE = UNROLL * OF_VALUES.ways
 
 LARGEST_VALUE = 8191
@@ -99,7 +100,7 @@ class ScaledPanel(QueryPanel):
         rows, panel = (task.scratch(U32, width * row) for _ in range(2))
         narrow_rows(task, self.narrowed.format, head.q, head.queries, width, rows)
         with task.b.each(self.narrowed.blocks) as block:
-            self._clear(task.b.at(panel, block * self.narrowed.format.right_words * width, U32))
+            self._clear(task.b.at(panel, block * self.narrowed.format.coding.words * width, U32))
         transpose_block(task, U32, rows, row, panel, width, row, head.queries[1])
         return Panel(panel, U32, width)
 
@@ -112,7 +113,7 @@ class ScaledPanel(QueryPanel):
     def weigh(self) -> Value:
         task, b, features, width = self.task, self.task.b, self.head.v.columns, self.width
         weighted = task.scratch(F32, features * width)
-        weights = Panel(task.scratch(U32, OF_VALUES.right_words * width), U32, width)
+        weights = Panel(task.scratch(U32, OF_VALUES.coding.words * width), U32, width)
         self._clear(weights.address)
         with b.each(maximum(self.key_blocks.count, 1)) as number:
             block, keys = self.block(number)

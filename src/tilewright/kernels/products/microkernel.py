@@ -5,15 +5,17 @@ with tiles, each of which accumulates outer products along K. With a number form
 for one of the format's blocks at a time, and adds the scaled result to the total in memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
-from math import gcd
+from math import ceil, gcd
 from typing import NamedTuple
 
-from tilewright.ir.dtypes import F32, I16, I32, U32, DType
-from tilewright.ir.number_formats import WORD_BITS, NumberFormat
+from tilewright.ir.dtypes import F32, I16, I32, DType
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products import words
+from tilewright.kernels.products.decoding import StoredBlock
 from tilewright.kernels.routines import Frame, Routine
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
@@ -37,8 +39,8 @@ class Arguments(NamedTuple):
     """Of A, in words."""
     rows: Value
     depth: Value
-    """In words of B: all of K, or with a format the values of one block."""
-    blocks: Value
+    """In words of B: all of K, or with a format the low plane of one block."""
+    groups: Value
     resume: Value
     """Whether to add to the product, and not overwrite it."""
     pace: Value
@@ -67,7 +69,7 @@ class Microkernel(Routine):
         width = self.width if self.width <= widest else gcd(self.width, widest)
 
         def strip(height: int, unroll: int, row: Value, carried: Values) -> Values:
-            tile = partial(self._tile, b, Type(dtype, (height, width)), unroll, row)
+            tile = partial(self._tile, b, target, Type(dtype, (height, width)), unroll, row)
             if width == self.width:
                 return tile(b.constant(0), carried)
             return b.fold(0, self.width, width, carried, tile)
@@ -84,17 +86,25 @@ class Microkernel(Routine):
         type, step = Type(self.instruction.result, (side, side), scalable=True), b.scaled(side)
 
         def strip(row: Value, carried: Values) -> Values:
-            return b.fold(0, self.width, step, carried, partial(self._tile, b, type, UNROLL, row))
+            tile = partial(self._tile, b, target, type, UNROLL, row)
+            return b.fold(0, self.width, step, carried, tile)
 
         b.fold(0, given.rows, step, [given.upcoming], strip)
 
     def _tile(
-        self, b: Builder, type: Type, unroll: int, row: Value, column: Value, upcoming: Values
+        self,
+        b: Builder,
+        target: Target,
+        type: Type,
+        unroll: int,
+        row: Value,
+        column: Value,
+        upcoming: Values,
     ) -> Values:
         """Multiplies the tile at `row` and `column`, and says how far the prefetching has come."""
         tile = _Tile(self, b, type, row, column)
         if self.format:
-            return tile.sum_blocks(self.format, unroll, upcoming)
+            return tile.sum_blocks(target, self.format, unroll, upcoming)
         return tile.sum_all(unroll, upcoming)
 
 
@@ -141,57 +151,72 @@ class _Tile:
         b.write_tile(carried[0], self.product, width, self.bounds)
         return carried[1:]
 
-    def sum_blocks(self, format: NumberFormat, unroll: int, upcoming: Values) -> Values:
-        b, given, per_word = self.b, self.given, format.steps_per_word
-        fixed = format.right_words - format.right_header
+    def sum_blocks(
+        self, target: Target, format: NumberFormat, unroll: int, upcoming: Values
+    ) -> Values:
+        b, given, coding, per_word = self.b, self.given, format.coding, format.steps_per_word
+        fixed = format.block * coding.low_bits // WORD_BITS
         depth = b.constant(fixed) if format.block <= SHORT_BLOCK else given.depth
         count = gcd(max(unroll // per_word, 1), fixed)
 
-        def block(_: Value, carried: Values) -> Values:
-            a, panel, ahead = carried
-            header = self._rows(panel, 0, format.right_header)
+        def block(panel: Value, number: Value | int, carried: Values) -> Values:
+            a, ahead = carried
+            stored = StoredBlock(b, target, format, self.kernel.width, self._row, panel, number)
             a_values = self._along_a(a, format.left_header)
-            b_values = self._down_panel(panel, format.right_header)
 
             def steps(k: Value, carried: Values) -> Values:
                 total, ahead = carried
                 lefts = self._columns(a_values, k * per_word, count * per_word)
-                rights = self._rows(b_values, k, count)
+                rights = [x for i in range(count) for x in stored.values(k, i)]
                 ahead = self._prefetch(ahead, count)
-                for step, left in enumerate(lefts):
-                    right = widened(b, format, rights[step // per_word], step % per_word, header)
-                    total = self._add(total, left, right)
+                for left, right in zip(lefts, rights, strict=True):
+                    total = self._add(total, left, stored.weights(right) if is_whole else right)
                 return total, ahead
 
             start = b.constant(0, self.type)
             if format.left_header > 1:
                 start = b.spread(b.bitcast(self._columns(a, 1, 1)[0], I32), 1, self.type)
-            ahead = self._prefetch(ahead, format.right_header)
+            ahead = self._prefetch(ahead, coding.low_start / coding.group)
             sums, ahead = b.fold(0, depth, count, [start, ahead], steps)
-            self._add_scaled(format, sums, a, panel)
-            return (
-                self._along_a(a_values, depth * per_word),
-                self._down_panel(b_values, depth),
-                ahead,
-            )
+            total = partial(b.read_tile, self.type.of(F32), self.product, self.kernel.width)
+            added = sums + total() if is_whole else self._scaled(stored, sums, a, total)
+            b.write_tile(added, self.product, self.kernel.width)
+            return self._along_a(a_values, depth * per_word), ahead
 
+        def group(_: Value, carried: Values) -> Values:
+            panel, *rest = carried
+            following = self._down_panel(panel, depth * coding.group + coding.low_start)
+            if coding.group == 1:
+                return following, *block(panel, 0, rest)
+            return following, *b.fold(0, coding.group, 1, rest, partial(block, panel))
+
+        # An A in f32 has no header with the sums that offsets need, so it takes whole weights.
+        is_whole = bool(coding.offset) and not format.narrows_left
         with b.when(given.resume <= 0):
             b.write_tile(b.constant(0, self.type.of(F32)), self.product, self.kernel.width)
-        return b.fold(0, given.blocks, 1, [self.a, self.panel, *upcoming], block)[2:]
+        return b.fold(0, given.groups, 1, [self.panel, self.a, *upcoming], group)[2:]
 
-    def _add_scaled(self, format: NumberFormat, sums: Value, a: Value, panel: Value) -> None:
-        b, type, width = self.b, self.type.of(F32), self.kernel.width
+    def _scaled(
+        self, stored: StoredBlock, sums: Value, a: Value, total: Callable[[], Value]
+    ) -> Value:
+        """The total, with a block's sums added."""
+        b, type, format = self.b, self.type.of(F32), stored.format
         if self.instruction.join_halves:
             halves = b.bitcast(sums, I16)
             operands = [halves, b.constant(1, halves.type)]
             sums = b.emit(ir.Intrinsic(self.instruction.join_halves), operands, sums.type)
-        scales = [b.spread(b.bitcast(self._rows(panel, 0, 1)[0], F32), 0, type)]
-        if format.narrows_left:
-            scales.append(b.spread(b.bitcast(self._columns(a, 0, 1)[0], F32), 1, type))
+
+        def of_a(place: int) -> Value:
+            return b.spread(b.bitcast(self._columns(a, place, 1)[0], F32), 1, type)
+
+        scale = b.spread(stored.scale, 0, type)
+        if not format.narrows_left:
+            return b.fma(sums, scale, total())
         # One after the other, as the product of two scales may be too small for a float.
-        term = b.convert(sums, F32) * scales[0] if len(scales) > 1 else sums
-        total = b.fma(term, scales[-1], b.read_tile(type, self.product, width))
-        b.write_tile(total, self.product, width)
+        added = b.fma(b.convert(sums, F32) * scale, of_a(0), total())
+        if not format.coding.offset:
+            return added
+        return b.fma(b.spread(stored.offset, 0, type), of_a(2), added)
 
     def _add(self, total: Value, left: Value, right: Value) -> Value:
         column = self.b.bitcast(left, self.instruction.left)
@@ -231,28 +256,14 @@ class _Tile:
         tile = self._right_tile(panel, k, count, count)
         return [self.b.line(tile, 0, step) for step in range(count)]
 
-    def _prefetch(self, ahead: Value, rows: int) -> Value:
+    def _row(self, address: Value) -> Value:
+        return self._rows(address, 0, 1)[0]
+
+    def _prefetch(self, ahead: Value, rows: float) -> Value:
         """All before the steps, as one between two makes LLVM load all of A first, and spill it."""
         covered = self.kernel.width if self.type.scalable else self.type.shape[1]
         lines = -(-covered * self.b_word.itemsize // CACHE_LINE)
-        for _ in range(rows * lines if self.kernel.prefetches else 0):
+        for _ in range(ceil(rows * lines) if self.kernel.prefetches else 0):
             self.b.prefetch(ahead)
             ahead = self.b.offset(ahead, self.given.pace)
         return ahead
-
-
-def widened(
-    b: Builder, format: NumberFormat, word: Value, step: int, header: Sequence[Value]
-) -> Value:
-    """The values that words of B hold for one step, as the instruction takes them."""
-    assert word.dtype == U32
-    if format.steps_per_word > 1:
-        word = word >> step * format.bits
-        if format.ways > 1 or step + 1 < format.steps_per_word:
-            ones = sum(1 << WORD_BITS // format.ways * way for way in range(format.ways))
-            word = word & ones * ((1 << format.bits) - 1)
-    if format.own_zeros:
-        word = word + header[1]
-    if format.narrows_left:
-        return b.bitcast(word, format.right)
-    return b.convert(b.bitcast(word, I32) - format.zero, F32)

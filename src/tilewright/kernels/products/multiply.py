@@ -1,13 +1,12 @@
 """Multiplies a block of A by some panels of B, in the way that a plan calls for."""
 
 from dataclasses import replace
-from functools import partial
 
 from tilewright.ir.dtypes import F32, FLOATS, U32
-from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.sizes import Size
 from tilewright.kernels.launches import CallSite
-from tilewright.kernels.products.microkernel import widened
+from tilewright.kernels.products.decoding import StoredBlock
 from tilewright.kernels.products.one_row import FEWEST_PANELS, MultiplyRow
 from tilewright.kernels.products.panels import Left, Panel, multiply, multiply_blocks
 from tilewright.kernels.products.sources import Block
@@ -23,7 +22,7 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
     keep, format = Captures(), plan.format
     room: Size = 0
     if format and not format.narrows_left:
-        room = plan.depth * format.block * plan.width
+        room = plan.depth * format.coding.span * plan.width
     elif format and plan.instruction.scalable:
         room = most_rows * plan.width
     sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
@@ -104,25 +103,25 @@ class Multiply(ClosureRoutine):
 
     def _through_floats(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
         """Expands the panel to f32 first."""
-        b, elements, width, room = frame.b, frame.elements, self.plan.width, frame.room(self.room)
-        per_word = format.steps_per_word
+        b, width, room, coding = frame.b, self.plan.width, frame.room(self.room), format.coding
+        lanes, per_word = frame.target.lanes(F32), format.steps_per_word
 
-        def expand(block: Size, j: Size) -> None:
-            def word(row: Size) -> Value:
-                place = (block * format.right_words + row) * width + j
-                return elements.load(step.panel.address, place, U32)
+        def read(address: Value) -> Value:
+            return b.load(Type(U32, (lanes,)), address)
 
-            header = list(map(word, range(format.right_header)))
-            with b.each(format.block // per_word) as i:
-                values = word(format.right_header + i)
-                for place in range(per_word):
-                    value = widened(b, format, values, place, header) * b.bitcast(header[0], F32)
-                    row = block * format.block + i * per_word + place
-                    elements.store(value, room, row * width + j, F32)
-
-        with b.each(step.depth) as block:
-            elements.across(width, partial(expand, block))
-        depth, panel = step.depth * format.block, Panel(room, F32, width)
+        with (
+            b.loop(0, b.size(step.depth)) as group,
+            b.loop(0, coding.group) as number,
+            b.loop(0, width, lanes) as column,
+        ):
+            words = b.offset(step.panel.address, group * (coding.words * width) + column, U32)
+            stored = StoredBlock(b, frame.target, format, width, read, words, number)
+            floats = b.offset(room, (group * coding.group + number) * (coding.block * width), F32)
+            with b.loop(0, coding.block // per_word) as k:
+                to = b.offset(floats, k * (per_word * width) + column, F32)
+                for place, values in enumerate(stored.values(k)):
+                    b.store(stored.weights(values), b.offset(to, place * width, F32))
+        depth, panel = step.depth * coding.span, Panel(room, F32, width)
         multiply(frame, step.left, panel, step.product, step.rows, depth, step.resume)
 
     def _block_by_block(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
@@ -131,11 +130,11 @@ class Multiply(ClosureRoutine):
         a, packed, dtype = step.left, step.panel.address, self.plan.instruction.result
         with b.each(step.depth) as block:
             a_scales = block * format.left_words * a.stride
-            b_scales = block * format.right_words * width
+            b_scales = block * format.coding.words * width
             left = replace(
                 a, address=b.at(a.address, a_scales + format.left_header * a.stride, U32)
             )
-            values = b.at(packed, b_scales + format.right_header * width, U32)
+            values = b.at(packed, b_scales + format.coding.low_start * width, U32)
             panel = Panel(values, format.right, width)
             multiply(frame, left, panel, sums, step.rows, format.block // format.ways, 0)
             with b.each(step.rows) as i:

@@ -9,12 +9,12 @@ from functools import reduce
 from math import inf, sqrt
 
 from tilewright.ir.dtypes import F32, FLOATS, I32, U32
+from tilewright.ir.formats import Limits, NumberFormat
+from tilewright.ir.formats.narrowing import SMALLEST_SCALE
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.kernels import NarrowKernel
-from tilewright.ir.number_formats import Limits, NumberFormat
 from tilewright.ir.scaled import Narrow
-from tilewright.ir.scaled_blocks import SMALLEST_SCALE
-from tilewright.ir.sizes import Size, ceil_div, product, round_up
+from tilewright.ir.sizes import Size, product, round_up
 from tilewright.kernels.blocks import Span, short_tasks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.matrices import Matrix, address_of, stage
@@ -53,7 +53,7 @@ def narrow_rows(
 ) -> None:
     """Writes the words of at most `most` rows, one row after another."""
     b, layout, depth = task.b, source.in_memory, source.columns
-    padded = round_up(depth, format.block)
+    padded = round_up(depth, format.coding.span)
     if layout and (layout.node.dtype, layout.column_stride, depth) == (F32, 1, padded):
         floats, stride = address_of(task, layout, rows[0], 0), layout.row_stride
     else:
@@ -61,7 +61,7 @@ def narrow_rows(
         stage(task, source, rows, (0, depth), floats, padded, F32)
         with b.each(rows[1] if padded != depth else 0) as i, b.each(padded, depth) as k:
             b.store(b.constant(0, Type(F32)), b.at(floats, i * padded + k, F32))
-    per_row = ceil_div(depth, format.block)
+    per_row = padded // format.block
     routine = NarrowBlocks(format)
     if per_row == 1 or stride == padded:
         apart = stride if per_row == 1 else format.block
@@ -102,7 +102,7 @@ class _Narrowing:
         self.lanes = max(lanes, len(format.left_order))
         self.vector = Type(F32, (self.lanes,))
         self.largest, self.squares, self.sums = (self._reserve(self.lanes) for _ in range(3))
-        self.scales, self.multipliers, self.offsets = (self._reserve(1) for _ in range(3))
+        self.scales, self.multipliers, self.fields = (self._reserve(1) for _ in range(3))
 
     def _reserve(self, vectors: int) -> Value:
         """Zeroed, since a short run leaves some unwritten, and junk could be slow to add."""
@@ -129,11 +129,11 @@ class _Narrowing:
             self._choose_scales()
             with b.loop(0, count) as i:
                 self._convert(source(i), destination(i), i)
-            if format.zero:
-                b.store(self._offsets(), self.offsets)
+            for place, field in enumerate(self._header() if format.zero else (), 1):
+                b.store(field, self.fields)
                 with b.loop(0, count) as i:
-                    offset = b.load(Type(I32), b.offset(self.offsets, i, I32))
-                    b.store(offset, b.offset(destination(i), 1, I32))
+                    word = b.load(Type(field.dtype), b.offset(self.fields, i, U32))
+                    b.store(word, b.offset(destination(i), place, U32))
 
     def _fold(
         self, block: Value, initial: Values, advance: Callable[[Value, Values, Values], Values]
@@ -227,13 +227,17 @@ class _Narrowing:
                 total = b.select(b.compare("ne", b.step(self.lanes) & 2, 0), total << 16, total)
             b.store(total, b.offset(self.sums, number * self.lanes, I32))
 
-    def _offsets(self) -> Value:
-        """What B's zero adds to the sums of each block, negated."""
-        zero, sums = self.format.zero, self._of_each(self.sums, self.vector.of(I32), Value.__add__)
-        if not self.format.halves:
-            return sums * -zero
-        low = sums << 16 >> 16
-        return low * -zero & 0xFFFF | (sums - low) * -zero
+    def _header(self) -> list[Value]:
+        """What B's zero adds to the sums of each block, negated. Then what its offsets multiply."""
+        b, zero = self.b, self.format.zero
+        sums = self._of_each(self.sums, self.vector.of(I32), Value.__add__)
+        correction = sums * -zero
+        if self.format.halves:
+            low = sums << 16 >> 16
+            correction, sums = low * -zero & 0xFFFF | (sums - low) * -zero, low + (sums - low >> 16)
+        if not self.format.coding.offset:
+            return [correction]
+        return [correction, b.convert(sums, F32) * b.load(self.vector, self.scales)]
 
     def _of_each(
         self,

@@ -8,7 +8,8 @@ Each element is summed in the order of K, however the work is split.
 from dataclasses import replace
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.number_formats import WORD_BITS, NumberFormat
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.ir.sizes import Size, ceil_div
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products.microkernel import SHORT_BLOCK, Microkernel
@@ -53,15 +54,15 @@ def multiply_blocks(
     panel: Panel,
     product: Value,
     rows: Size,
-    blocks: Size,
+    groups: Size,
     resume: Size,
     length: Size | None = None,
 ) -> None:
     """The same in a number format. Blocks may have a `length` less than the format's."""
-    depth = (format.block if length is None else length) * format.bits // WORD_BITS
+    depth = (format.block if length is None else length) * format.coding.low_bits // WORD_BITS
     if format.block > SHORT_BLOCK:  # One microkernel serves all such lengths.
-        format = replace(format, block=SHORT_BLOCK + 16)
-    _call(frame, a, panel, product, rows, (depth, blocks), resume, format)
+        format = replace(format, coding=replace(format.coding, block=SHORT_BLOCK + 16))
+    _call(frame, a, panel, product, rows, (depth, groups), resume, format)
 
 
 def _call(

@@ -10,13 +10,13 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention
 from tilewright.ir.convolution import Patches
-from tilewright.ir.dtypes import F32, HALF_FLOATS, I16, working_type
+from tilewright.ir.dtypes import F32, HALF_FLOATS, I16, Array, working_type
 from tilewright.ir.folding import constant_of, scalar_of
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.layouts import Pack, Unpack
-from tilewright.ir.number_formats import NumberFormat
-from tilewright.ir.scaled import BlockMatMul, Narrow, NarrowAndPack, ScaledAttention
-from tilewright.ir.scaled_blocks import join_right
+from tilewright.ir.layouts import Unpack
+from tilewright.ir.scaled import BlockMatMul, CodedMatMul, Narrow, NarrowAndPack, ScaledAttention
 from tilewright.ir.sizes import ints, known_le, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
@@ -46,7 +46,7 @@ def narrow_products(graph: Graph, context: Context) -> None:
 
     @rules.add
     def narrow_product(
-        b: Builder, node: Node, op: ops.MatMul | BlockMatMul | Attention | Winograd
+        b: Builder, node: Node, op: ops.MatMul | BlockMatMul | CodedMatMul | Attention | Winograd
     ) -> Node | None:
         """`a @ weights` → `scaled_product(narrow(a), narrow_and_pack(weights))`, and the like"""
         bits = chosen_bits(node, context)
@@ -87,6 +87,8 @@ def narrowed(b: Builder, node: Node, context: Context, bits: int) -> Node | str 
     """The product in its format, or why it stays wider. None if `precision` does not concern it."""
     if isinstance(node.op, BlockMatMul):
         return _block_product(b, node, node.op, context, bits)
+    if isinstance(node.op, CodedMatMul):
+        return _coded_product(b, node, node.op, context, bits)
     is_float = working_type(node.dtype) == F32
     if bits == FULL_PRECISION or not is_float:
         return None
@@ -98,19 +100,40 @@ def narrowed(b: Builder, node: Node, context: Context, bits: int) -> Node | str 
 
 
 def _block_product(b: Builder, node: Node, op: BlockMatMul, context: Context, bits: int) -> Node:
-    a, columns = node.operands[0], ints(node.shape[-1:])[0]
-    codes, scales, zeros = map(known_value, node.operands[1:])
+    a, (codes, scales, zeros) = node.operands[0], map(known_value, node.operands[1:])
     if codes is None or scales is None or zeros is None or not codes.size:
         return op.decompose(b, *node.operands)
     own_zeros, block = bool((zeros != 1 << op.bits - 1).any()), op.block(node.operands[1].type)
     precision = bits if working_type(a.dtype) == F32 else FULL_PRECISION
-    format = formats.format_for_blocks(context.target, precision, op.bits, block, own_zeros)
-    words = b.emit(ops.Constant(join_right(format, codes, np.ascontiguousarray(scales), zeros)))
-    plan = Plan.scaled(context.target, format, columns)
-    packed = b.emit(Pack(plan.width), words)
-    left = _left(b, _padded(b, a, block), format)
-    right = b.broadcast(b.emit(Unpack(columns), packed), (*a.shape[:-2], *words.shape))
-    return b.emit(ScaledProduct(F32, plan), left, right)
+    codings = formats.codings_of_blocks(op.bits, block, own_zeros)
+    format = formats.format_for_codes(context.target, precision, *codings)
+    coding = next(x for x in codings if x.block == format.block)
+    words = op.words(coding, codes, scales, zeros)
+    return _with_words(b, _padded(b, a, block), words, coding, format, context)
+
+
+def _coded_product(b: Builder, node: Node, op: CodedMatMul, context: Context, bits: int) -> Node:
+    a, words = node.operands[0], known_value(node.operands[1])
+    if words is None or not words.size:
+        return op.decompose(b, *node.operands)
+    precision = bits if working_type(a.dtype) == F32 else FULL_PRECISION
+    a = _padded(b, a, op.coding.span)
+    if precision < op.coding.bits:
+        format = formats.format_for_floats(context.target, precision, ints(a.shape[-1:])[0])
+    else:
+        format = formats.format_for_codes(context.target, precision, op.coding)
+    return _with_words(b, a, words, op.coding, format, context)
+
+
+def _with_words(
+    b: Builder, a: Node, words: Array, coding: Coding, format: NumberFormat, context: Context
+) -> Node:
+    """`words` has a row for each column of the product."""
+    plan = Plan.scaled(context.target, format, len(words))
+    pack = NarrowAndPack(plan.width, format=format, source=coding)
+    right = b.emit(Unpack(len(words)), b.emit(pack, b.emit(ops.Constant(words.T))))
+    shared = b.broadcast(right, (*a.shape[:-2], *right.shape))
+    return b.emit(ScaledProduct(F32, plan), _left(b, a, format), shared)
 
 
 @record
@@ -173,7 +196,7 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
 
 def _left(b: Builder, x: Node, format: NumberFormat) -> Node:
     if not format.narrows_left:
-        return _padded(b, x, format.block)
+        return _padded(b, x, format.coding.span)
     if isinstance(x.op, ops.Broadcast) and x.op.axes[-2:] == (x.rank - 2, x.rank - 1):
         (source,) = x.operands
         if source.shape[-2:] == x.shape[-2:]:

@@ -1,16 +1,18 @@
 """Chooses the fastest number format that a target has within a budget of bits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from tilewright.ir.dtypes import F32
-from tilewright.ir.number_formats import NumberFormat
+from tilewright.ir.dtypes import F32, FLOATS, SIGNED
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import Coding, Field
 from tilewright.ir.sizes import ceil_div, ints, round_up
 from tilewright.targets import ProductInstruction, Target
 
 GRANULE = 16
 """Every block is a multiple of this, the most lanes that a vector of floats has."""
 
-BLOCK_OF_BITS = {16: 384, 8: 64, 4: 32}
+BLOCK_OF_BITS = {16: 384, 8: 64, 6: 32, 5: 32, 4: 32}
 """The longest that keeps each budget's promise, where no instruction asks for another."""
 
 BLOCK_COST = 24
@@ -31,31 +33,49 @@ def _block(depth: int, longest: int) -> int:
     )
 
 
+def _format(x: ProductInstruction, coding: Coding) -> NumberFormat:
+    """Codes that fill a signed operand are stored as that type, and need no widening."""
+    fills = coding.bits == 8 * x.right.itemsize and (x.right in SIGNED or x.right in FLOATS)
+    return NumberFormat(
+        x.left, x.right, replace(coding, native=x.right if fills else None), x.halves
+    )
+
+
 def format_for_floats(target: Target, precision: int, depth: int) -> NumberFormat:
     """For weights that are narrowed here, in runs of `depth`."""
     for x in _instructions(target, precision):
-        native = precision == 8 * x.right.itemsize
-        if (
-            native or not x.scalable
-        ):  # Blocks short enough for fewer bits would stall a matrix unit.
-            block = _block(depth, x.block if native else BLOCK_OF_BITS[precision])
-            return NumberFormat(x.left, x.right, block, precision, halves=x.halves)
-    raise AssertionError("f32 takes any weights")
-
-
-def format_for_blocks(
-    target: Target, precision: int, bits: int, block: int, own_zeros: bool
-) -> NumberFormat:
-    """For weights that the model has quantised. Their values and scales stay as they are."""
-    for x in _instructions(target, precision):
-        has_room = bits + own_zeros <= 8 * x.right.itemsize and not x.scalable
-        for length in (
-            range(min(block, max(BLOCK_OF_BITS.values())), 0, -GRANULE) if has_room else ()
-        ):
-            format = NumberFormat(x.left, x.right, length, bits, own_zeros, x.halves)
-            if block % length == 0 and format.takes_any_values:
+        if precision == 8 * x.right.itemsize:
+            return _format(x, Coding(precision, _block(depth, x.block)))
+        # Blocks short enough for fewer bits would stall a matrix unit.
+        for longest in () if x.scalable else range(BLOCK_OF_BITS[precision], 0, -GRANULE):
+            format = _format(x, _few_bits(precision, _block(depth, longest), depth))
+            if format.takes_any_values:
                 return format
     raise AssertionError("f32 takes any weights")
+
+
+def _few_bits(bits: int, block: int, depth: int) -> Coding:
+    """Below a byte, scales are so many that two share a word, where blocks come in pairs."""
+    is_paired = -(-depth // block) % 2 == 0 or block * bits % 32
+    if bits < 8 and is_paired:
+        return Coding(bits, block, 2, (Field("scale", "bf16"),))
+    return Coding(bits, block)
+
+
+def format_for_codes(target: Target, precision: int, *codings: Coding) -> NumberFormat:
+    """For weights that the model has quantised: the first of `codings` that fits the fastest."""
+    for x in _instructions(target, precision):
+        for coding in () if x.scalable else codings:
+            has_room = coding.value_bits + coding.own_zeros <= 8 * x.right.itemsize
+            if has_room and (format := _format(x, coding)).takes_any_values:
+                return format
+    raise AssertionError("f32 takes any weights")
+
+
+def codings_of_blocks(bits: int, block: int, own_zeros: bool) -> list[Coding]:
+    """Those that hold such blocks exactly, by cutting each into equal parts. The longest first."""
+    lengths = range(min(block, max(BLOCK_OF_BITS.values())), 0, -GRANULE)
+    return [Coding(bits, x, own_zeros=own_zeros) for x in lengths if block % x == 0]
 
 
 def speed_of(target: Target, precision: int) -> float:

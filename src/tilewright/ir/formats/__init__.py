@@ -1,13 +1,13 @@
 """How the operands of a scaled product are stored, and why none of its sums can overflow.
 
-Each row of A and each column of B is cut into blocks along K. A block is a run of 32-bit words: a
-header, then its values. The values of two blocks are multiplied and summed as they are, and the
-result joins the f32 total once, times the two scales.
+Each row of A and each column of B is cut into blocks along K. The values of two blocks are
+multiplied and summed as they are, and the result joins the f32 total once, times the two scales.
+`codings` says how B lies in 32-bit words. A block of A is these words:
 
-| Operand | Header | Values |
-|---|---|---|
-| A | The scale; then, if B has a `zero`, the sum that takes it back out | `ways` to a word |
-| B | The scale; then, with `own_zeros`, what moves the block's zero to `zero` | `bits` each |
+    the scale
+    if B's values have a `zero`, the sum that takes it back out
+    if B has offsets, the sum of the block as a float, which they multiply
+    the values, `ways` to a word
 
 Where a word of B holds several steps of the instruction, step `j` takes value `j` of each of the
 word's `ways` fields. A's values are put in that order, so that B's stay in the order of K.
@@ -16,10 +16,9 @@ word's `ways` fields. A's values are put in that order, so that B's stay in the 
 import math
 from functools import cached_property
 
-from tilewright.ir.dtypes import F32, FLOATS, SIGNED, DType, extremes, short_name
+from tilewright.ir.dtypes import F32, FLOATS, I8, DType, extremes, short_name
+from tilewright.ir.formats.codings import WORD_BITS, Coding
 from tilewright.records import record
-
-WORD_BITS = 32
 
 FLOAT_LARGEST = 2.0**14
 """What a block of narrow floats is scaled to, which leaves them most of their exponents."""
@@ -44,17 +43,17 @@ class NumberFormat:
     """What the instruction takes from A. If that is f32, A stays as it is and has no headers."""
     right: DType
     """What it takes from B."""
-    block: int
-    bits: int
-    """Of a stored value of B, which is widened to `right` in registers."""
-    own_zeros: bool = False
-    """Whether each block of B has a zero point of its own."""
+    coding: Coding
+    """How B is stored. Its codes are widened to `right` in registers."""
     halves: bool = False
     """Whether the instruction keeps two 16-bit sums in a word, and not one of 32 bits."""
 
     def __repr__(self) -> str:
-        kind = "f" if self.stores_floats else "i"
-        return f"{short_name(self.left)}*{kind}{self.bits}/{self.block}"
+        return f"{short_name(self.left)}*{self.coding}"
+
+    @property
+    def block(self) -> int:
+        return self.coding.block
 
     @property
     def narrows_left(self) -> bool:
@@ -68,39 +67,23 @@ class NumberFormat:
     @property
     def steps_per_word(self) -> int:
         """Of B."""
-        return WORD_BITS // (self.ways * self.bits)
-
-    @property
-    def is_signed(self) -> bool:
-        """Whether B's values are stored as they are, with no `zero`."""
-        return self.steps_per_word == 1 and (self.right in SIGNED or self.right in FLOATS)
-
-    @property
-    def stores_floats(self) -> bool:
-        return self.is_signed and self.right in FLOATS
+        return WORD_BITS // (self.ways * self.coding.low_bits)
 
     @property
     def zero(self) -> int:
-        """What stands for 0 among B's values."""
-        if self.is_signed:
+        """What stands for 0 among the values that the instruction takes from B."""
+        coding = self.coding
+        if coding.native or (coding.table and self.right == I8):
             return 0
-        return 1 << self.bits if self.own_zeros else 1 << self.bits - 1
+        return 1 << coding.value_bits - (not coding.own_zeros)
 
     @property
     def left_header(self) -> int:
-        return 1 + (self.zero != 0) if self.narrows_left else 0
-
-    @property
-    def right_header(self) -> int:
-        return 1 + self.own_zeros
+        return 1 + (self.zero != 0) + bool(self.coding.offset) if self.narrows_left else 0
 
     @property
     def left_words(self) -> int:
         return self.left_header + self.block // self.ways
-
-    @property
-    def right_words(self) -> int:
-        return self.right_header + self.block * self.bits // WORD_BITS
 
     @property
     def left_order(self) -> list[int]:
@@ -117,7 +100,8 @@ class NumberFormat:
     def takes_any_values(self) -> bool:
         """Whether the sums fit with every value at its extreme, as a model's own may be."""
         capacity, terms = self._sums
-        farthest = (1 << self.bits) - 1 if self.own_zeros else 1 << self.bits - 1
+        bits = self.coding.value_bits
+        farthest = (1 << bits) - 1 if self.coding.own_zeros else 1 << bits - 1
         return self.left in FLOATS or terms * extremes(self.left)[1] * farthest <= capacity
 
     @cached_property
@@ -128,7 +112,7 @@ class NumberFormat:
         their true values must fit, and B's `zero` does not count.
         """
         left = FLOAT_LARGEST if self.left in FLOATS else extremes(self.left)[1]
-        right = FLOAT_LARGEST if self.stores_floats else (1 << self.bits - 1) - 1
+        right = FLOAT_LARGEST if self.coding.native in FLOATS else (1 << self.coding.bits - 1) - 1
         if self.takes_any_values:
             return Limits(left), Limits(right)
         capacity, terms = self._sums

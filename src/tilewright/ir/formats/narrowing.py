@@ -1,12 +1,13 @@
-"""Scaled blocks in NumPy: how weights are narrowed, and what the words of a format mean.
+"""Scaled blocks in NumPy: how floats are narrowed to the words of a format.
 
 Within this file a block's values lie along the last axis but one, as a matrix of weights has them.
 """
 
 import numpy as np
 
-from tilewright.ir.dtypes import F32, F64, FLOATS, I32, I64, U8, U16, U32, Array
-from tilewright.ir.number_formats import WORD_BITS, Limits, NumberFormat
+from tilewright.ir.dtypes import F32, F64, FLOATS, I32, U8, U16, U32, Array
+from tilewright.ir.formats import Limits, NumberFormat
+from tilewright.ir.formats.codings import packed, unpacked
 
 SMALLEST_SCALE = float(np.finfo(F32).smallest_normal)
 """Its reciprocal is finite. Only a block of zeros has less, and that is 0."""
@@ -14,7 +15,7 @@ SMALLEST_SCALE = float(np.finfo(F32).smallest_normal)
 
 def encode_left(format: NumberFormat, x: Array) -> Array:
     """`[..., k]` floats as `[..., words]`."""
-    blocks = _cut(x[..., None], format.block)
+    blocks = _cut(x[..., None], format.block, format.coding.group)
     blocks = blocks[..., _left_places(format), :]
     scales = _least_scales(blocks, format.limits[0])
     values = _divided(blocks, scales)
@@ -24,65 +25,47 @@ def encode_left(format: NumberFormat, x: Array) -> Array:
     if format.zero:
         sums = _halves(values).sum((-4, -2)) if format.halves else values.sum(-2, keepdims=True)
         fields = (-format.zero * sums).astype(U16 if format.halves else U32)
-        header.append(_words(fields, 8 * fields.itemsize))
+        header.append(packed(fields, 8 * fields.itemsize))
+    if format.coding.offset:
+        header.append((values.sum(-2, keepdims=True).astype(F32) * scales).view(U32))
     payload = values.astype(format.left).view(f"u{format.left.itemsize}")
-    words = np.concatenate([*header, _words(payload, 8 * payload.itemsize)], -2)
+    words = np.concatenate([*header, packed(payload, 8 * payload.itemsize)], -2)
     return words.reshape(*x.shape[:-1], words.shape[-3] * words.shape[-2])
 
 
 def decode_left(format: NumberFormat, words: Array) -> Array:
     blocks = _cut(words[..., None], format.left_words)
-    fields = _fields(blocks[..., format.left_header :, :], 8 * format.left.itemsize)
+    fields = unpacked(blocks[..., format.left_header :, :], 8 * format.left.itemsize)
     values = fields.astype(f"u{format.left.itemsize}").view(format.left).astype(F64)
     x = values[..., np.argsort(_left_places(format)), :] * blocks[..., :1, :].view(F32)
     return np.asarray(x.reshape(*words.shape[:-1], x.shape[-3] * x.shape[-2]))
 
 
 def encode_right(format: NumberFormat, weights: Array) -> Array:
-    """Finite `[..., k, n]` floats as `[..., blocks, words, n]`."""
-    blocks = _cut(weights, format.block)
-    if format.bits < 8:
-        values, scales = _fitted(blocks, format.bits)
+    """Finite `[..., k, n]` floats as `[..., groups, words, n]`."""
+    coding = format.coding
+    blocks = _cut(weights, coding.block, coding.group)
+    if coding.bits < 8:
+        values, scales = _fitted(blocks, coding.bits)
     else:
         scales = _least_scales(blocks, format.limits[1])
         values = _divided(blocks, scales)
-    if format.stores_floats:
-        codes = values.astype(format.right).view(U16)
+    if coding.native in FLOATS:
+        codes = values.astype(coding.native).view(U16)
     else:
-        codes = (np.rint(values).astype(I32) + format.zero).astype(U16 if format.bits > 8 else U8)
-    return np.concatenate([scales.view(U32), _words(codes, format.bits)], -2)
+        codes = (np.rint(values).astype(I32) + coding.zero).astype(U16 if coding.bits > 8 else U8)
+    (field,), scales = coding.scale, scales.view(U32)
+    if field.kind == "bf16":
+        scales = scales + 0x8000 >> 16
+    *batch, count, _, columns = codes.shape
+    groups = (*batch, count // coding.group)
+    scales = scales.reshape(*groups, coding.group, columns)
+    return coding.join(codes.reshape(*groups, coding.span, columns), {field.name: scales})
 
 
-def join_right(format: NumberFormat, codes: Array, scales: Array, zeros: Array) -> Array:
-    """The operands of a `BlockMatMul` as `[words, n]`. Long blocks are cut into the format's."""
-    payload = np.ascontiguousarray(codes).view(U32)
-    payload = payload.reshape(len(codes), -1, format.right_words - format.right_header)
-    if format.is_signed:
-        payload = payload ^ np.uint32(0x80808080)
-    header = [scales.view(U32)]
-    if format.own_zeros:
-        ones = sum(1 << WORD_BITS // format.ways * way for way in range(format.ways))
-        header.append((format.zero - zeros.astype(U32)) * np.uint32(ones))
-    headers = np.stack(header, -1).repeat(payload.shape[1] // codes.shape[1], 1)
-    return np.concatenate([headers, payload], -1).reshape(len(codes), -1).T
-
-
-def decode_right(format: NumberFormat, words: Array) -> Array:
-    blocks = _cut(words, format.right_words)
-    codes = _fields(blocks[..., format.right_header :, :], format.bits)
-    if format.is_signed:
-        values = codes.astype(f"u{format.right.itemsize}").view(format.right).astype(F64)
-    else:
-        values = codes.astype(F64) - format.zero
-    if format.own_zeros:
-        values += _fields(blocks[..., 1:2, :], WORD_BITS // format.ways)[..., :1, :]
-    x = values * blocks[..., :1, :].view(F32)
-    return np.asarray(x.reshape(*words.shape[:-2], x.shape[-3] * x.shape[-2], x.shape[-1]))
-
-
-def _cut(x: Array, block: int) -> Array:
-    """`[..., k, n]` as `[..., blocks, block, n]`, padded with 0."""
-    if spare := -x.shape[-2] % block:
+def _cut(x: Array, block: int, group: int = 1) -> Array:
+    """`[..., k, n]` as `[..., blocks, block, n]`, padded with 0 to whole groups of blocks."""
+    if spare := -x.shape[-2] % (block * group):
         x = np.pad(x, [*[(0, 0)] * (x.ndim - 2), (0, spare), (0, 0)])
     return np.ascontiguousarray(x).reshape(*x.shape[:-2], x.shape[-2] // block, block, x.shape[-1])
 
@@ -140,19 +123,3 @@ def _fitted(blocks: Array, bits: int) -> tuple[Array, Array]:
         best_fit = np.maximum(best_fit, along * along / norm)
     values, along, norm = fit(best_reach)
     return values, -extreme * along / norm
-
-
-def _words(values: Array, bits: int) -> Array:
-    """Unsigned values of `bits` bits, the lowest first."""
-    count = WORD_BITS // bits
-    words = values[..., ::count, :].astype(U32)
-    for place in range(1, count):
-        words |= values[..., place::count, :].astype(U32) << np.uint32(place * bits)
-    return words
-
-
-def _fields(words: Array, bits: int) -> Array:
-    shifts = np.arange(0, WORD_BITS, bits)[:, None]
-    fields = words.astype(I64)[..., None, :] >> shifts & (1 << bits) - 1
-    shape = (*words.shape[:-2], words.shape[-2] * len(shifts), words.shape[-1])
-    return np.asarray(fields.reshape(shape))

@@ -1,0 +1,169 @@
+"""GGUF's block types, as codings that hold their codes and their scales exactly.
+
+Each type has a function that takes the bytes of its blocks apart: into a byte for each code, and
+the fields of the coding's header. `ggml-common.h` declares the layouts.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.ir.dtypes import U8, U16, U32, Array
+from tilewright.ir.formats.codings import Coding, Field
+from tilewright.records import record
+
+Parts: TypeAlias = tuple[Array, dict[str, Array]]
+
+_VALUES_AT_ONCE = 1 << 19
+"""So many keep NumPy's temporaries in the cache."""
+
+_SIGN = np.uint16(0x8000)
+
+_SCALE, _OFFSET = (Field("d", "f16"),), (Field("m", "f16"),)
+_D, _DMIN = Field("d", "f16", shared=True), Field("dmin", "f16", shared=True)
+_TWO_SCALES, _TWO_OFFSETS = (_D, Field("s", "i8")), (_DMIN, Field("n", "i8"))
+
+_NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_DOUBLED_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+@record
+class Format:
+    name: str
+    values: int
+    nbytes: int
+    """Both of one of the file's blocks."""
+    coding: Coding
+    split: Callable[[Array], Parts]
+
+    def depth(self, raw: Array) -> int:
+        return int(raw.shape[1]) // self.nbytes * self.values
+
+    def words(self, raw: Array) -> Array:
+        """Each row of bytes in the coding, padded with blocks of zeros to whole groups."""
+        coding, groups = self.coding, -(-self.depth(raw) // self.coding.span)
+        spare = groups * coding.span // self.values * self.nbytes - raw.shape[1]
+        words = np.empty((len(raw), groups * coding.words), U32)
+        step = max(_VALUES_AT_ONCE // (groups * coding.span), 1)
+        for first in range(0, len(raw), step):
+            part = raw[first : first + step]
+            part = np.pad(part, [(0, 0), (0, spare)]) if spare else np.ascontiguousarray(part)
+            codes, fields = self.split(part.reshape(-1, self.nbytes))
+            shape = (len(part) * groups, -1, 1)
+            fields = {name: x.reshape(shape) for name, x in fields.items()}
+            joined = coding.join(codes.reshape(shape), fields)
+            words[first : first + step] = joined.reshape(len(part), -1)
+        return words
+
+    def decoded(self, raw: Array) -> Array:
+        return self.coding.decode(self.words(raw)[..., None])[:, : self.depth(raw), 0]
+
+
+def _spread(data: Array, bits: int, run: int) -> Array:
+    """Each `run` bytes give that many values from their lowest bits, then from the next."""
+    whole = f"V{run}"  # NumPy moves a run far faster as one element, and shifts words faster.
+    runs = np.ascontiguousarray(data.view(whole)).ravel()
+    lanes = runs.view(f"u{min(data.shape[1], 8)}")
+    mask = np.full(lanes.itemsize, (1 << bits) - 1, U8).view(lanes.dtype)[0]
+    values = np.empty((len(runs), 8 // bits), whole)
+    for place in range(8 // bits):
+        values[:, place] = (lanes >> place * bits & mask).view(whole)
+    return values.view(U8).reshape(len(data), -1)
+
+
+def _half(x: Array, start: int) -> Array:
+    return x[:, start : start + 2].view(U16)
+
+
+def _five_bits(x: Array) -> Array:
+    tops = np.unpackbits(x[:, :4].ravel(), bitorder="little").reshape(len(x), -1)
+    return np.asarray(_spread(x[:, 4:], 4, 16) | tops * np.uint8(16))
+
+
+def _q4_0(x: Array) -> Parts:
+    return _spread(x[:, 2:], 4, 16), {"d": _half(x, 0)}
+
+
+def _q4_1(x: Array) -> Parts:
+    return _spread(x[:, 4:], 4, 16), {"d": _half(x, 0), "m": _half(x, 2)}
+
+
+def _q5_0(x: Array) -> Parts:
+    return _five_bits(x[:, 2:]), {"d": _half(x, 0)}
+
+
+def _q5_1(x: Array) -> Parts:
+    return _five_bits(x[:, 4:]), {"d": _half(x, 0), "m": _half(x, 2)}
+
+
+def _q8_0(x: Array) -> Parts:
+    return np.ascontiguousarray(x[:, 2:].view("V32")).view(U8) ^ 0x80, {"d": _half(x, 0)}
+
+
+def _q2_k(x: Array) -> Parts:
+    halves = {"d": _half(x, 80), "dmin": _half(x, 82) ^ _SIGN}
+    return _spread(x[:, 16:80], 2, 32), {**halves, "s": x[:, :16] & 15, "n": x[:, :16] >> 4}
+
+
+def _q3_k(x: Array) -> Parts:
+    codes = _spread(x[:, 32:96], 2, 32) | _spread(x[:, :32], 1, 32) * np.uint8(4)
+    scales = _spread(x[:, 96:104], 4, 8) | _spread(x[:, 104:108], 2, 4) << 4
+    return codes, {"d": _half(x, 108), "s": scales - np.uint8(32)}
+
+
+def _six_bit_header(x: Array) -> dict[str, Array]:
+    """Four bytes each hold the first scales and minima, and atop them two bits of the others."""
+    scales, minima, rest = (x[:, at : at + 4] for at in (4, 8, 12))
+    return {
+        "d": _half(x, 0),
+        "dmin": _half(x, 2) ^ _SIGN,
+        "s": np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
+        "n": np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4]),
+    }
+
+
+def _q4_k(x: Array) -> Parts:
+    return _spread(x[:, 16:], 4, 32), _six_bit_header(x)
+
+
+def _q5_k(x: Array) -> Parts:
+    codes = _spread(x[:, 48:], 4, 32) | _spread(x[:, 16:48], 1, 32) * np.uint8(16)
+    return codes, _six_bit_header(x)
+
+
+def _q6_k(x: Array) -> Parts:
+    codes = _spread(x[:, :128], 4, 64) | _spread(x[:, 128:192], 2, 32) * np.uint8(16)
+    return codes, {"d": _half(x, 208), "s": x[:, 192:208]}
+
+
+def _iq4_xs(x: Array) -> Parts:
+    scales = _spread(x[:, 4:8], 4, 1) | _spread(x[:, 2:4], 2, 1) << 4
+    return _spread(x[:, 8:], 4, 16), {"d": _half(x, 0), "s": scales - np.uint8(32)}
+
+
+def _mxfp4(x: Array) -> Parts:
+    """The scale is 2 to the power of a byte less 128, which a bf16 holds for every byte."""
+    powers = np.ldexp(np.float32(1), np.arange(-128, 128, dtype=np.int32)).view(U32) >> 16
+    return _spread(x[:, 1:], 4, 16), {"e": powers[x[:, 0]]}
+
+
+_Q2_K = Coding(2, 16, 16, (_D, Field("s", "u4")), (_DMIN, Field("n", "u4")))
+_MXFP4 = Coding(4, 32, 2, (Field("e", "bf16"),), table=_DOUBLED_FP4)
+
+FORMATS = {
+    2: Format("Q4_0", 32, 18, Coding(4, 32, 2, _SCALE), _q4_0),
+    3: Format("Q4_1", 32, 20, Coding(4, 32, 1, _SCALE, _OFFSET), _q4_1),
+    6: Format("Q5_0", 32, 22, Coding(5, 32, 2, _SCALE), _q5_0),
+    7: Format("Q5_1", 32, 24, Coding(5, 32, 1, _SCALE, _OFFSET), _q5_1),
+    8: Format("Q8_0", 32, 34, Coding(8, 32, 2, _SCALE), _q8_0),
+    10: Format("Q2_K", 256, 84, _Q2_K, _q2_k),
+    11: Format("Q3_K", 256, 110, Coding(3, 16, 16, _TWO_SCALES), _q3_k),
+    12: Format("Q4_K", 256, 144, Coding(4, 32, 8, _TWO_SCALES, _TWO_OFFSETS), _q4_k),
+    13: Format("Q5_K", 256, 176, Coding(5, 32, 8, _TWO_SCALES, _TWO_OFFSETS), _q5_k),
+    14: Format("Q6_K", 256, 210, Coding(6, 16, 16, _TWO_SCALES), _q6_k),
+    20: Format("IQ4_NL", 32, 18, Coding(4, 32, 2, _SCALE, table=_NON_LINEAR), _q4_0),
+    23: Format("IQ4_XS", 256, 136, Coding(4, 32, 8, _TWO_SCALES, table=_NON_LINEAR), _iq4_xs),
+    39: Format("MXFP4", 32, 17, _MXFP4, _mxfp4),
+}
+"""By ggml's number for the type."""

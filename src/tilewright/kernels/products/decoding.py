@@ -1,0 +1,122 @@
+"""Reads a block of coded weights in registers, with one column of B in each lane."""
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+
+from tilewright.ir.dtypes import F16, F32, I32, U8, U16, U32
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import OWN_ZERO, WORD_BITS, Field
+from tilewright.targets import Target
+from tilewright.vector import ir
+from tilewright.vector.builder import Builder
+from tilewright.vector.ir import Operand, Value
+
+
+class StoredBlock:
+    """Block `number` of the group at `address`, in a panel of `width` columns.
+
+    `read` gives the words at an address, for the columns in hand.
+    """
+
+    def __init__(
+        self,
+        b: Builder,
+        target: Target,
+        format: NumberFormat,
+        width: int,
+        read: Callable[[Value], Value],
+        address: Value,
+        number: Value | int,
+    ) -> None:
+        self.b, self.target, self.format, self.width = b, target, format, width
+        self.read, self.address, self.number = read, address, number
+        self.coding = coding = format.coding
+        self.scale = self._product(coding.scale)
+        if coding.offset:
+            self.offset = self._product(coding.offset)
+            """What a value of `format.zero` stands for, or with an A in f32 a code of 0."""
+            if format.narrows_left:
+                self.offset = b.fma(self.scale, format.zero, self.offset)
+        if coding.own_zeros:
+            self._to_zero = (self._bits(OWN_ZERO) * -1 + format.zero) * self._each_way(1)
+        if coding.table:
+            table = bytes(x + format.zero & 0xFF for x in coding.table)
+            self._table = b.bitcast(read(b.data(table * (width * U32.itemsize // len(table)))), U8)
+
+    def values(self, start: Value, more: int = 0) -> list[Value]:
+        """For each step that the block's word `start + more` holds, what the instruction takes."""
+        b, coding = self.b, self.coding
+        place = start + self.number * (coding.block * coding.low_bits // WORD_BITS)
+        low, high = self._word(place, coding.low_start + more), None
+        if coding.high_bits:
+            # `start` is a multiple of a power of two that exceeds `more`, so nothing carries.
+            row = self._word(place >> coding.served.bit_length() - 1, self._high_row(more))
+            high = row >> b.convert((place & coding.served - 1) * coding.high_bits, U32)
+        steps = range(self.format.steps_per_word)
+        return [self._value(self._codes(low, high, step, more)) for step in steps]
+
+    def weights(self, values: Value) -> Value:
+        """From values in f32."""
+        if self.coding.offset:
+            return self.b.fma(values, self.scale, self.offset)
+        return values * self.scale
+
+    def _high_row(self, more: int) -> int:
+        return self.coding.header_words + more // self.coding.served
+
+    def _codes(self, low: Value, high: Value | None, step: int, more: int) -> Value:
+        coding, format = self.coding, self.format
+        codes = low >> step * coding.low_bits
+        if format.steps_per_word > 1 and (format.ways > 1 or step + 1 < format.steps_per_word):
+            codes &= self._each_way((1 << coding.low_bits) - 1)
+        if high:
+            shift = (step - 1) * coding.low_bits + more % coding.served * coding.high_bits
+            tops = high >> shift if shift > 0 else high << -shift
+            codes |= tops & self._each_way((1 << coding.bits) - (1 << coding.low_bits))
+        return codes
+
+    def _value(self, codes: Value) -> Value:
+        b, coding, format = self.b, self.coding, self.format
+        if coding.table:
+            lookup, table = ir.Intrinsic(self.target.byte_lookup), self._table
+            codes = b.bitcast(b.emit(lookup, [table, b.bitcast(codes, U8)], table.type), U32)
+            if format.right.itemsize > 1:
+                codes &= self._each_way(0xFF)
+        if coding.own_zeros:
+            codes += self._to_zero
+        if format.narrows_left:
+            return b.bitcast(codes, format.right)
+        return b.convert(b.bitcast(codes, I32) - (0 if coding.offset else format.zero), F32)
+
+    def _each_way(self, value: int) -> int:
+        ways = self.format.ways
+        return sum(value << WORD_BITS // ways * way for way in range(ways))
+
+    def _word(self, row: Operand, more: int = 0) -> Value:
+        start = self.b.offset(self.address, row * self.width, U32)
+        return self.read(self.b.offset(start, more * self.width, U32))
+
+    def _product(self, fields: Iterable[Field]) -> Value:
+        return reduce(Value.__mul__, map(self._float, fields))
+
+    def _float(self, field: Field) -> Value:
+        b, spare = self.b, WORD_BITS - field.bits
+        match field.kind:
+            case "f32" | "bf16":
+                return b.bitcast(self._lowest(field) << spare, F32)
+            case "f16":
+                return b.convert(b.bitcast(b.convert(self._lowest(field), U16), F16), F32)
+            case "i8":
+                return b.convert(b.bitcast(self._lowest(field), I32) << spare >> spare, F32)
+        return b.convert(b.bitcast(self._bits(field), I32), F32)
+
+    def _bits(self, field: Field) -> Value:
+        return self._lowest(field) & (1 << field.bits) - 1
+
+    def _lowest(self, field: Field) -> Value:
+        """A word whose lowest bits are the field's."""
+        start = self.coding.places[field]
+        bit = start if self.coding.count(field) == 1 else self.number * field.bits + start
+        shift = bit & WORD_BITS - 1
+        word = self._word(bit >> WORD_BITS.bit_length() - 1)
+        return word >> (self.b.convert(shift, U32) if isinstance(shift, Value) else shift)
