@@ -1,8 +1,8 @@
 """Finds the keys at the end that are masked for every query of a task, so that it can skip them.
 
-That is half of causal attention, and all of the padding. Nothing here knows how a mask is spelled:
-a position is masked if its score is hopeless whatever the product. For a monotone score, the two
-extremes show that.
+That is half of causal attention, and padding on the right. Nothing here knows how a mask is
+spelled: a position is masked if its score is hopeless whatever the product. For a monotone score,
+the two extremes show that.
 """
 
 import math
