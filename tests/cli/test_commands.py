@@ -102,7 +102,7 @@ def test_check(tilewright):
         ("--emit mlir", "linalg.softmax"),
         ("--emit buffers", "launch attention("),
         ("--time", "legalize"),
-        ("--emit vector", "outer_product("),
+        ("--emit vector", "contract("),
         ("--emit legal", "= fma("),
         ("--emit llvm --passes simplify", "@llvm.fma"),
         ("--emit asm --target aarch64-neon", "fmla"),

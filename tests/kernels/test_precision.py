@@ -29,8 +29,8 @@ ERRORS = {32: 1e-6, 16: 3e-4, 8: 1.5e-2, 4: 9e-2}
 
 
 @pytest.fixture(params=TARGETS)
-def target(request, monkeypatch):
-    return vnni_target(monkeypatch) if request.param == "modelled-vnni" else request.param
+def target(request):
+    return vnni_target() if request.param == "modelled-vnni" else request.param
 
 
 def l2_error(actual, expected):
@@ -228,9 +228,9 @@ def attention(mask, dtype=F32):
 
 
 @pytest.fixture(params=["x86-64-avx2", "modelled-vnni"] * IS_X86)
-def fast_target(request, monkeypatch):
+def fast_target(request):
     """One on which attention is narrowed."""
-    return vnni_target(monkeypatch) if request.param == "modelled-vnni" else request.param
+    return vnni_target() if request.param == "modelled-vnni" else request.param
 
 
 @pytest.mark.parametrize("mask", ["none", "additive"])

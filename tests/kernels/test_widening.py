@@ -109,16 +109,12 @@ def test_weights_whose_pairs_fit_take_the_saturating_instruction(second, fits):
 
 
 @pytest.mark.skipif("x86-64-avx2" not in RUNNABLE, reason="needs AVX2")
-def test_256_bit_dot_products_are_exact(monkeypatch):
+def test_256_bit_dot_products_are_exact():
     """AVX-512 VNNI has the instructions of AVX-VNNI too. Other CPUs run a model of them."""
     features, target = find_target("host").features, find_target("x86-64-avx2")
     products = tuple(replace(x, feature="avx2") for x in target.products)
     is_real = "avx512vnni" in features
-    target = (
-        replace(target, features=features, products=products)
-        if is_real
-        else vnni_target(monkeypatch)
-    )
+    target = replace(target, features=features, products=products) if is_real else vnni_target()
     rng = np.random.default_rng(3)
     a, weights = full_range(rng, U8, (13, 45)), full_range(rng, I8, (45, 37))
     compiled = lowered(with_weights(U8, weights), target)

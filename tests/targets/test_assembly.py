@@ -116,7 +116,7 @@ def test_sme_uses_four_tiles_and_no_sve_outside_streaming_mode(types, instructio
 def test_only_the_products_of_an_attention_stream():
     compiled = lowered(attention_and_projection(), "aarch64-sme-linux")
     streaming = {name for name, function in compiled.module.items() if function.streaming}
-    assert streaming == {name for name in compiled.module if name.startswith("multiply_")}
+    assert streaming == {name for name in compiled.module if name.startswith("microkernel_")}
     assert_keeps_to_its_modes(compiled.assembly)
 
 

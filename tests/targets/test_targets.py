@@ -90,4 +90,4 @@ def test_each_arm_target_differs_from_x86_on_a_swap(name, refusals):
 )
 def test_a_product_never_narrows_its_operands(name, types, ways, scalable):
     product = find_target(name).product(*types)
-    assert (product.ways, product.scalable) == (ways, scalable)
+    assert (product.ways, product.unit.streams) == (ways, scalable)

@@ -7,11 +7,11 @@ from tests.vector.functions import SME, finish, instructions, named, scalable, s
 from tilewright import UnsupportedError
 from tilewright.ir.dtypes import BF16, F16, F32, F64, I8, I16, I32, I64
 from tilewright.targets import find_target
+from tilewright.targets.sme.unit import MatrixUnit
 from tilewright.vector import ir
 from tilewright.vector.ir import Type
-from tilewright.vector.legalize import piece_offsets
-from tilewright.vector.matrix_unit import MatrixUnit
 from tilewright.vector.printer import format_function
+from tilewright.vector.tiles import piece_offsets
 from tilewright.vector.verifier import MalformedFunctionError
 
 I128 = np.dtype("V16")

@@ -69,7 +69,7 @@ def test_masked_transposed_transfers_in_registers():
 def test_masked_products_and_splats_in_registers(narrow):
     product = find_target("host").product(I32, narrow, narrow)
     (b, memory), before, types = start(False), matrices(I32, 3), (product.left, product.right)
-    if product.scalable:
+    if product.unit.streams:
         types = (I32, I32)
     add_product(b, memory, Type(I32, (4, 32)), types, (3, 19))
     expected = added_product(before, (4, 32), types, (3, 19))

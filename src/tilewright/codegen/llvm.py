@@ -6,7 +6,6 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.codegen import streaming
 from tilewright.ir.dtypes import BOOL, F16, F32, F64, FLOATS, I32, SIGNED, U32, DType, is_bf16
 from tilewright.vector import ir
 from tilewright.vector.ir import ADDRESS, Block, Function, Instruction, Module, Type, Value
@@ -85,11 +84,9 @@ class Writer:
         return "\n".join([header, *self.lines, "}"])
 
     def attributes(self, function: Function) -> str:
-        attributes = "nounwind noinline" + " optnone" * function.cold
-        if function.streaming:
-            attributes += f" {streaming.ATTRIBUTES}"
-            self.shared["streaming"] = streaming.SUPPORT
-        return attributes
+        if function.support:
+            self.shared[function.support] = function.support
+        return f"nounwind noinline{' optnone' * function.cold} {function.attributes}".rstrip()
 
     def fresh(self, prefix: str) -> str:
         self.count += 1

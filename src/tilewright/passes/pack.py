@@ -82,12 +82,12 @@ def pack_weights(graph: Graph, context: Context) -> None:
             weights, axes = found
             instruction = target.product(dtype, a.dtype, weights.dtype, _pairs_fit(weights))
             if instruction.loads(weights.dtype):
-                plan, ways = Plan.of(target, instruction, columns, weights.dtype), instruction.ways
+                plan, ways = Plan.of(instruction, columns, weights.dtype), instruction.ways
                 depth, columns = ints(weights.shape[-2:])
                 packed = b.emit(Pack(plan.width, ways), weights)
                 unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
                 return b.emit(Product(op.dtype, plan), a, b.broadcast(unpacked, right.shape, axes))
-        plan = Plan.of(target, target.product(dtype, a.dtype, right.dtype), columns)
+        plan = Plan.of(target.product(dtype, a.dtype, right.dtype), columns)
         return b.emit(Product(op.dtype, plan), a, right)
 
     apply_rules(graph, rules)

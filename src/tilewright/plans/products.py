@@ -39,14 +39,13 @@ class Plan:
     """The most rows of A, steps of K and panels of B in a block."""
 
     @staticmethod
-    def of(
-        target: Target, instruction: ProductInstruction, columns: Size, packed: DType | None = None
-    ) -> Plan:
-        return Plan(instruction, target.panel_width(instruction.result, columns), packed)
+    def of(instruction: ProductInstruction, columns: Size, packed: DType | None = None) -> Plan:
+        return Plan(instruction, instruction.panel_width(columns), packed)
 
     @staticmethod
     def scaled(target: Target, format: NumberFormat, columns: Size) -> Plan:
-        instruction, width = target.product_for(format), target.panel_width(F32, columns)
+        instruction = target.product_for(format)
+        width = instruction.panel_width(columns)
         plan = Plan(instruction, width, U32, format)
         return replace(plan, depth=max(MOST_WORDS // plan.left_step, 1))
 

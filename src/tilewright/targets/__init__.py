@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from tilewright.errors import Error, UnsupportedError
 from tilewright.runtime import cpu
-from tilewright.targets import arm, x86
-from tilewright.targets.target import Position, ProductInstruction, Target
+from tilewright.targets import arm, sme, x86
+from tilewright.targets.target import Position, Target
+from tilewright.vector.instructions import ProductInstruction
 
 __all__ = ["BASELINES", "Position", "ProductInstruction", "Target", "find_target"]
 
-BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, arm.SME, arm.NEON)}
+BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, sme.SME, arm.NEON)}
 """`host` is the first of these that the CPU can run."""
 
 _NAME = re.compile(

@@ -204,19 +204,22 @@ class Builder:
     def spread(self, line: Value, axis: int, like: Type) -> Value:
         return self.emit(ir.Spread(axis), [line], like.of(line.dtype))
 
+    def stack(self, rows: Values) -> Value:
+        row = rows[0].type
+        type = Type.mixed(row.dtype, (len(rows), *row.shape), [False, row.scalable])
+        return self.emit(ir.Stack(), rows, type)
+
     def outer_product(
-        self,
-        column: Value,
-        row: Value,
-        tile: Value,
-        bounds: Sequence[Operand] = (),
-        halves: bool = False,
+        self, column: Value, row: Value, tile: Value, bounds: Sequence[Operand] = ()
     ) -> Value:
         operands = [column, row, tile, *map(self.value, bounds)]
-        return self.emit(ir.OuterProduct(halves), operands, tile.type)
+        return self.emit(ir.OuterProduct(), operands, tile.type)
 
-    def contract(self, left: Value, right: Value, tile: Value, bounds: Sequence[Operand]) -> Value:
-        return self.emit(ir.Contract(), [left, right, tile, *map(self.value, bounds)], tile.type)
+    def contract(
+        self, left: Value, right: Value, tile: Value, bounds: Sequence[Operand], instruction: str
+    ) -> Value:
+        operands = [left, right, tile, *map(self.value, bounds)]
+        return self.emit(ir.Contract(instruction), operands, tile.type)
 
     def read_tile(
         self,

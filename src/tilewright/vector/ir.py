@@ -310,21 +310,24 @@ class OuterProduct(Pure):
 
     In a widening product the vectors are `w` times as long as the tile's sides, and of a narrower
     type: the term is the sum over `q < w` of `column[w*i + q] * row[w*j + q]`.
-
-    With `halves`, each element is two sums of half its width, which wrap. The low one takes the
-    first half of the `w` products.
     """
 
-    halves: bool = False
+
+@record
+class Stack(Pure):
+    """A tile whose rows are the given lines."""
 
 
 @record
 class Contract(Pure):
-    """`(left, right, tile[, rows, columns, depth])` adds `left @ right` within those bounds.
+    """`(left, right, tile[, rows, columns[, depth]])` adds `left @ right` within those bounds.
 
-    The factors are frozen reads, and the axis that they share is fixed. The bounds are a mask of
-    rank 3, of which each step along the depth takes one plane.
+    The factors are frozen reads, or `right` is a stack, and the axis that they share is fixed. The
+    bounds are a mask of rank 3, of which each step along the depth takes one plane.
     """
+
+    instruction: str = ""
+    """The name of one of the target's. The factors are then matrices of its words."""
 
 
 @record
@@ -439,6 +442,9 @@ class Function:
     """Whether it runs too little to be worth optimising."""
     streaming: bool = False
     """Whether it runs in the matrix unit's mode, which has scalable vectors and no others."""
+    attributes: str = ""
+    support: str = ""
+    """In LLVM's words: what its unit needs of the function, and of the module around it."""
 
 
 Module: TypeAlias = dict[str, Function]

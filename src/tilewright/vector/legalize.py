@@ -1,137 +1,33 @@
-"""Splits tiles into the pieces that the target holds in one register.
+"""Splits tiles into the pieces that a machine holds them in.
 
-A tile becomes a row-major list of pieces, through splats, reads, writes, outer products, loops and
-branches. What a piece is, and what each op does to one, is left to a `Unit`.
+A tile becomes a row-major list of pieces, through splats, reads, writes, products, loops and
+branches. What a piece is, and what each op does to one, is left to a `Unit`. A contraction goes
+whole to its instruction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from tilewright.errors import UnsupportedError
-from tilewright.records import record
-from tilewright.targets import ProductInstruction, Target
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
+from tilewright.vector.instructions import ProductInstruction
 from tilewright.vector.ir import Block, Function, Instruction, Type, Value
-
-
-@record
-class TileAccess:
-    """Where a tile lies in memory: the operands of a `ReadTile` or a `WriteTile`."""
-
-    type: Type
-    address: Value
-    stride: Value
-    bounds: Values
-    transposed: bool
-
-
-@record
-class TileLine:
-    """A row or a column of a frozen read, of which each user loads the part that it needs."""
-
-    source: TileAccess
-    line: ir.Line
-    type: Type
-
-    def part(self, b: Builder, load: Callable[["TileLine"], Value]) -> Value:
-        return load(self)
-
-
-@record
-class ComputedLine:
-    """An elementwise op on such lines and on scalars, which waits for its user too."""
-
-    op: ir.Convert | ir.Bitcast | ir.Arith | ir.Intrinsic
-    operands: tuple["Factor", ...]
-    type: Type
-
-    def part(self, b: Builder, load: Callable[[TileLine], Value]) -> Value:
-        parts = [x if isinstance(x, Value) else x.part(b, load) for x in self.operands]
-        if isinstance(self.op, ir.Arith):
-            return b.arith(self.op.name, *parts)
-        if isinstance(self.op, ir.Intrinsic):
-            return b.emit(self.op, parts, parts[0].type)
-        convert = b.convert if isinstance(self.op, ir.Convert) else b.bitcast
-        return convert(parts[0], self.type.dtype)
-
-
-Factor = Value | TileLine | ComputedLine
-
-
-class Unit(Protocol):
-    """The part of a machine that holds tiles."""
-
-    def piece(self, tile: Type) -> Type:
-        """The 2-D type that `tile` is cut into."""
-
-    def register(self, piece: Type) -> Type:
-        """The type that holds a piece."""
-
-    def splat(self, b: Builder, scalar: Value, piece: Type) -> Value:
-        """A new piece, in the type that holds it, with `scalar` in every element."""
-
-    def read(self, b: Builder, source: TileAccess) -> Values: ...
-
-    def write(self, b: Builder, pieces: Values, destination: TileAccess) -> None: ...
-
-    def spread(self, b: Builder, line: Factor, axis: int, tile: Type) -> Values: ...
-
-    def outer_product(
-        self,
-        b: Builder,
-        op: ir.OuterProduct,
-        column: Factor,
-        row: Factor,
-        pieces: Values,
-        tile: Type,
-        bounds: Values,
-    ) -> Values: ...
-
-
-def piece_offsets(tile: Type, piece: Type) -> list[tuple[int, int]]:
-    """The row and column at which each piece starts.
-
-    A fixed side gets as many scalable pieces as the shortest vectors need, and masks do the rest.
-    """
-    for axis, (side, part) in enumerate(zip(tile.shape, piece.shape, strict=True)):
-        is_masked = piece.scalable and not tile.is_scaled(axis)
-        if not is_masked and (side % part or tile.is_scaled(axis) != piece.scalable):
-            raise UnsupportedError(f"the tile {tile} is no multiple of the target's {piece}")
-    rows, columns = (range(0, tile.shape[axis], piece.shape[axis]) for axis in (0, 1))
-    return [(row, column) for row in rows for column in columns]
-
-
-def product_for(
-    target: Target, op: ir.OuterProduct, column: Factor, row: Factor, tile: Type
-) -> ProductInstruction:
-    """The target's instruction for an outer product of exactly these types."""
-    wanted = (column.type.dtype, row.type.dtype, tile.scalable, op.halves)
-    for product in (*target.products_into(tile.dtype), ProductInstruction.plain(tile.dtype)):
-        if (product.left, product.right, product.scalable, product.halves) == wanted:
-            return product
-    raise UnsupportedError(
-        f"{target.baseline} has no outer product of {column.type} and {row.type} into {tile}"
-    )
-
-
-def _holds_tiles(block: Block) -> bool:
-    for instruction in block.instructions:
-        for value in instruction.operands + instruction.results:
-            if value.type.is_tile:
-                return True
-        if instruction.blocks and any(map(_holds_tiles, instruction.blocks)):
-            return True
-    return False
+from tilewright.vector.tiles import (
+    ComputedLine,
+    Contraction,
+    Factor,
+    TileAccess,
+    TileLine,
+    Unit,
+    piece_offsets,
+)
 
 
 def legalize(function: Function, unit: Unit) -> Function:
-    if not _holds_tiles(function.body):
-        return function
     b = Builder({}, function.name, [x.type for x in function.body.arguments])
     b.finish(*_Splitter(b, unit).copy(function.body, b.arguments))
-    return replace(function, body=b.function.body)
+    return unit.finish(replace(function, body=b.function.body))
 
 
 class _Splitter:
@@ -140,6 +36,7 @@ class _Splitter:
         self.pieces: dict[Value, Values] = {}
         self.frozen: dict[Value, TileAccess] = {}
         self.lines: dict[Value, TileLine | ComputedLine] = {}
+        self.stacks: dict[Value, list[Factor]] = {}
         self.splats: dict[Value, Value] = {}
         """The element of each. A unit may change a piece in place, so every use gets its own."""
         self.repeated: dict[Value, Value] = {}
@@ -164,6 +61,8 @@ class _Splitter:
                 flat += self._splat(value)
             elif value in self.frozen:
                 flat += self.unit.read(self.b, self.frozen[value])
+            elif value in self.stacks:
+                raise UnsupportedError(f"the stack {value.type} can only be contracted")
             elif value in self.lines:
                 raise UnsupportedError(f"the line {value.type} can only be a factor or be spread")
             else:
@@ -204,17 +103,29 @@ class _Splitter:
             raise UnsupportedError(f"a line of {tile.type} can only be taken from a frozen read")
         return TileLine(self.frozen[tile], line, tile.type.side(1 - line.axis))
 
-    def _contracted(self, left: Value, right: Value, tile: Value, *limits: Value) -> Values:
-        """An outer product for each step. The mask of a step beyond the depth has no rows."""
-        b, bounds = self.b, self._flat(limits)
-        pieces: Values = self._flat([tile])
-        for k in range(left.type.shape[1]):
-            plane = [b.select(bounds[2] > k, bounds[0], 0), bounds[1]] if bounds else []
-            factors = self._line(left, ir.Line(1, k)), self._line(right, ir.Line(0, k))
-            pieces = self.unit.outer_product(
-                b, ir.OuterProduct(), *factors, pieces, tile.type, plane
-            )
-        return pieces
+    def _instruction(
+        self, left: Type, right: Type, tile: Type, name: str = ""
+    ) -> ProductInstruction:
+        """The one of that name, or else the best for exactly these types."""
+        machine, types = self.unit.machine, (left.dtype, right.dtype)
+        for x in (*machine.instructions, machine.multiply_add(tile.dtype)):
+            is_wanted = x.name == name if name else (x.left, x.right) == types
+            is_wanted &= bool(name) or x.is_exact(*types, pairs_fit=True)
+            if is_wanted and x.result == tile.dtype and isinstance(self.unit, x.unit):
+                return x
+        what = f"instruction {name}" if name else f"outer product of {left} and {right}"
+        raise UnsupportedError(f"{machine.baseline} has no {what} into {tile}")
+
+    def _contracted(
+        self, name: str, left: Value, right: Value, tile: Value, *rest: Value
+    ) -> Values:
+        steps, bounds = range(left.type.shape[1]), self._flat(rest)
+        columns = [self._line(left, ir.Line(1, k)) for k in steps]
+        rows = self.stacks.get(right) or [self._line(right, ir.Line(0, k)) for k in steps]
+        sources = self.frozen.get(left), self.frozen.get(right)
+        whole = Contraction(columns, rows, sources, tile.type, self._flat([tile]), bounds)
+        instruction = self._instruction(left.type, right.type, tile.type, name)
+        return instruction.contract(self.b, self.unit, whole)
 
     def _split(self, instruction: Instruction) -> None:
         b, unit, op = self.b, self.unit, instruction.op
@@ -236,8 +147,10 @@ class _Splitter:
                 self._define(results, [b.emit(op, scalar, results[0].type)])
             case ir.Line():
                 self.lines[results[0]] = self._line(operands[0], op)
-            case ir.Contract():
-                self._define(results, self._contracted(*operands))
+            case ir.Stack():
+                self.stacks[results[0]] = list(map(self._factor, operands))
+            case ir.Contract(name):
+                self._define(results, self._contracted(name, *operands))
             case ir.Convert() | ir.Bitcast() | ir.Arith() | ir.Intrinsic() if (
                 operands[0] in self.lines
             ):
@@ -249,7 +162,8 @@ class _Splitter:
             case ir.OuterProduct():
                 column, row = map(self._factor, operands[:2])
                 pieces, bounds = self._flat(operands[2:3]), self._flat(operands[3:])
-                sums = unit.outer_product(b, op, column, row, pieces, results[0].type, bounds)
+                product = self._instruction(column.type, row.type, results[0].type)
+                sums = unit.outer_product(b, product, column, row, pieces, results[0].type, bounds)
                 self._define(results, sums)
             case _ if op.pure:
                 self._define(results, self._piecewise(op, operands, self._types(results)))

@@ -46,7 +46,5 @@ def op_name(kind: type[ir.Op]) -> str:
 def _describe(op: ir.Op) -> tuple[str, list[str]]:
     if isinstance(op, ir.Arith | ir.Compare):
         return op.name, []
-    attributes = dataclasses.asdict(op).items()
-    return op_name(type(op)), [
-        f"{key}={value!a}" for key, value in attributes if value is not False
-    ]
+    changed = (x.name for x in dataclasses.fields(op) if getattr(op, x.name) != x.default)
+    return op_name(type(op)), [f"{name}={getattr(op, name)!a}" for name in changed]

@@ -1,22 +1,27 @@
 """Tiles in ordinary vector registers, where a piece is part of one row."""
 
-from dataclasses import dataclass, field, replace
+from __future__ import annotations
 
-from tilewright.ir.dtypes import F32, I16, SIGNED
-from tilewright.targets import ProductInstruction, Target
-from tilewright.vector import ir
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
-from tilewright.vector.legalize import Factor, TileAccess, TileLine, piece_offsets, product_for
+from tilewright.vector.tiles import Factor, Machine, TileAccess, TileLine, Unit, piece_offsets
+
+if TYPE_CHECKING:
+    from tilewright.vector.instructions import ProductInstruction
 
 
-@dataclass
-class Registers:
-    target: Target
-    _rows: dict[tuple[Value, Type], Value] = field(default_factory=dict)
+class Registers(Unit):
+    computes = True
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        self._rows: dict[tuple[Value, Type], Value] = {}
 
     def piece(self, tile: Type) -> Type:
-        return Type(tile.dtype, (1, min(self.target.lanes(tile.dtype), tile.shape[1])))
+        return Type(tile.dtype, (1, min(self.machine.lanes(tile.dtype), tile.shape[1])))
 
     def register(self, piece: Type) -> Type:
         return Type(piece.dtype, piece.shape[1:])
@@ -41,7 +46,7 @@ class Registers:
         """Then shuffles transpose it. Any other transposed tile is gathered or scattered."""
         side = self.piece(tile).shape[1]
         is_even = tile.shape[0] % side == 0 and side.bit_count() == 1
-        return is_even and side == min(self.target.lanes(tile.dtype), tile.shape[0])
+        return is_even and side == min(self.machine.lanes(tile.dtype), tile.shape[0])
 
     def _places(self, b: Builder, where: TileAccess) -> list[tuple[Value, Value | None]]:
         """The address and the mask of each piece."""
@@ -80,15 +85,15 @@ class Registers:
         piece = self.piece(tile)
         offsets, width = piece_offsets(tile, piece), piece.shape[1]
         if axis == 0:
-            parts = {j: self._part(b, line, j, width, 1) for j in range(0, tile.shape[1], width)}
+            parts = {j: self.part(b, line, j, width, 1) for j in range(0, tile.shape[1], width)}
         else:
-            parts = {i: self._repeated(b, line, i, width, 1) for i in range(tile.shape[0])}
+            parts = {i: self.repeated(b, line, i, width, 1) for i in range(tile.shape[0])}
         return [parts[offset[1 - axis]] for offset in offsets]
 
     def outer_product(
         self,
         b: Builder,
-        op: ir.OuterProduct,
+        instruction: ProductInstruction,
         column: Factor,
         row: Factor,
         pieces: Values,
@@ -96,20 +101,20 @@ class Registers:
         bounds: Values,
     ) -> Values:
         """A row of multiply-adds or dot products for each element of the column."""
-        product, width = product_for(self.target, op, column, row, tile), self.piece(tile).shape[1]
-        ways = product.ways
-        parts = [self._part(b, row, j, width, ways) for j in range(0, tile.shape[1], width)]
+        width, ways = self.piece(tile).shape[1], instruction.ways
+        parts = [self.part(b, row, j, width, ways) for j in range(0, tile.shape[1], width)]
         sums: list[Value] = []
         for i in range(tile.shape[0]):
-            factor = self._repeated(b, column, i, width, ways)
+            factor = self.repeated(b, column, i, width, ways)
             for part in parts:
-                sums.append(_multiply_add(b, product, factor, part, pieces[len(sums)]))
+                sums.append(instruction.emit(b, pieces[len(sums)], factor, part))
         return [
             b.select(mask, new, old) if mask else new
             for mask, new, old in zip(self._masks(b, tile, bounds), sums, pieces, strict=True)
         ]
 
-    def _part(self, b: Builder, row: Factor, start: int, width: int, ways: int) -> Value:
+    def part(self, b: Builder, row: Factor, start: int, width: int, ways: int) -> Value:
+        """The row's factors for `width` lanes from `start` on."""
         if isinstance(row, Value):
             return b.shuffle(row, row, range(start * ways, (start + width) * ways))
 
@@ -122,7 +127,7 @@ class Registers:
 
         return row.part(b, load)
 
-    def _repeated(self, b: Builder, column: Factor, i: int, width: int, ways: int) -> Value:
+    def repeated(self, b: Builder, column: Factor, i: int, width: int, ways: int) -> Value:
         """The column's factors for row `i`, once for each of `width` lanes."""
         if isinstance(column, Value):
             return b.shuffle(column, column, [*range(i * ways, (i + 1) * ways)] * width)
@@ -136,37 +141,13 @@ class Registers:
             within = _within(b, column, b.step(1) + i)
             single = b.load(Type(source.type.dtype, (1,)), _line_element(b, column, i), within)
             return b.extract(single, 0)
-        if not self.target.multiplies_by_lane or column.line.axis != 1 or source.transposed:
+        if not self.machine.multiplies_by_lane or column.line.axis != 1 or source.transposed:
             return b.load(Type(source.type.dtype), _line_element(b, column, i))
         # One load serves every column of the tile.
         key = (_element(b, source, i, 0), Type(source.type.dtype, source.type.shape[1:]))
         if key not in self._rows or not self._rows[key].block.open:
             self._rows[key] = b.load(key[1], key[0])
         return b.extract(self._rows[key], column.line.position)
-
-
-def _multiply_add(
-    b: Builder, product: ProductInstruction, left: Value, right: Value, total: Value
-) -> Value:
-    if product.intrinsic is None:
-        return b.fma(left, right, total)
-    # Instructions take an unsigned factor first, and otherwise the one from a lane last.
-    factors = sorted([right, left], key=lambda factor: factor.dtype in SIGNED)
-    instruction = ir.Intrinsic(product.intrinsic)
-    if product.accumulates:
-        return b.emit(instruction, [total, *factors], total.type)
-    halves = total.type.reinterpreted(I16)
-    term = b.emit(instruction, factors, halves if product.join_halves else total.type)
-    if product.join_halves and not product.halves:
-        term = b.emit(ir.Intrinsic(product.join_halves), [term, b.constant(1, halves)], total.type)
-    return b.bitcast(_fenced(b, b.bitcast(total, term.dtype) + term), total.dtype)
-
-
-def _fenced(b: Builder, x: Value) -> Value:
-    """LLVM would regroup a chain of additions, which takes more registers than there are."""
-    floats = b.bitcast(x, F32)
-    fence = ir.Intrinsic(f"llvm.arithmetic.fence.v{floats.type.shape[0]}f32")
-    return b.emit(fence, [floats], floats.type)
 
 
 def _flipped(where: TileAccess) -> TileAccess:

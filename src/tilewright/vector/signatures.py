@@ -67,10 +67,14 @@ def _fits(op: ir.Op, operands: list[Type], results: list[Type], blocks: Sequence
         case ir.OuterProduct(), [column, row, tile, *bounds], [result] if tile.is_tile:
             sides_fit = _spans(column, tile, 0) and _spans(row, tile, 1)
             return sides_fit and result == tile and bounds in ([], [INDEX] * 2)
-        case ir.Contract(), [a, b, tile, *bounds], [result] if a.is_tile and b.is_tile:
-            inner = a.side(1) == b.side(0) and not a.is_scaled(1)
-            outer = tile.is_tile and (a.side(0), b.side(1)) == (tile.side(0), tile.side(1))
-            return inner and outer and result == tile and bounds in ([], [INDEX] * 3)
+        case ir.Stack(), [_, *_], [tile] if tile.is_tile:
+            return operands == [tile.side(1)] * tile.shape[0] and not tile.is_scaled(0)
+        case ir.Contract(str()), [a, b, tile, *bounds], [result] if a.is_tile and b.is_tile:
+            words = b.reinterpreted(a.dtype)
+            inner = a.side(1) == words.side(0) and not a.is_scaled(1)
+            sides = [a.side(0).of(tile.dtype), words.side(1).of(tile.dtype)]
+            outer = tile.is_tile and sides == [tile.side(0), tile.side(1)]
+            return inner and outer and result == tile and bounds in ([], [INDEX] * 2, [INDEX] * 3)
         case ir.For(), _, _:
             passes = [_passes(block, [INDEX, *results], results) for block in blocks]
             return operands == [INDEX, INDEX, INDEX, *results] and passes == [True]
@@ -79,7 +83,7 @@ def _fits(op: ir.Op, operands: list[Type], results: list[Type], blocks: Sequence
             return operands == [Type(BOOL)] and passes == [True, True]
         case ir.Arith() | ir.Line() | ir.Spread() | ir.OuterProduct() | ir.Contract(), _, _:
             return False
-        case ir.ReadTile() | ir.WriteTile() | ir.NewTile(), _, _:
+        case ir.ReadTile() | ir.WriteTile() | ir.NewTile() | ir.Stack(), _, _:
             return False
         case ir.Compare() | ir.Select() | ir.Convert() | ir.Bitcast() | ir.Splat(), _, _:
             return False

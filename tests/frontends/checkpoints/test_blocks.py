@@ -106,8 +106,8 @@ def test_activations_stay_in_f32_by_default(name):
     [*((x, 8) for x in [*RUNNABLE[1:], *["modelled-vnni"] * IS_X86]), ("host", 16)],
 )
 @pytest.mark.parametrize("name", ["Q2_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_NL"])
-def test_each_instruction_takes_each_kind_of_coding(name, target, precision, monkeypatch):
-    target = vnni_target(monkeypatch) if target == "modelled-vnni" else target
+def test_each_instruction_takes_each_kind_of_coding(name, target, precision):
+    target = vnni_target() if target == "modelled-vnni" else target
     ((computed, meant),) = scaled_results(*assert_exact(name, target, precision))
     assert l2_error(computed, meant) < 1e-6
 

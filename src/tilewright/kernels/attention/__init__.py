@@ -37,7 +37,8 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
     assert isinstance(node.op, Attention)
     q, k, v = node.operands[:3]
     dtype, total, features = working_type(node.dtype), q.shape[-2], v.shape[-1]
-    width = task.target.panel_width(dtype, Symbol("queries"))  # The same for any number of them.
+    instruction = task.target.product(dtype, dtype, dtype)
+    width = instruction.panel_width(Symbol("queries"))  # The same for any number of them.
     result, matrix = task.scratch(dtype, width * features), Matrix.any_of(node, node.rank - 2)
     epilogue = Epilogue.of(task.body, node)
     sink = task.keep.closure(epilogue.sink(task.site, matrix, features, width * features))

@@ -21,7 +21,9 @@ from tilewright.kernels.products.sources import Block, Staging
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.windows.slide import convolved_rows
 from tilewright.plans.products import MOST_PANELS, Plan, Product
-from tilewright.targets.target import MATRIX_BLOCK
+
+FEW_ROWS = 32
+"""Fewer do not repay reading all of a wide B."""
 
 
 def launch_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
@@ -61,13 +63,13 @@ def _work(
     plan, rank = node.op.plan, _batch_rank(site, epilogue, node.op.plan)
     a, result = Matrix.any_of(node.operands[0], rank), Matrix.any_of(node, rank)
     items, panels = product(node.shape[:rank]), Blocks(result.columns, plan.width).count
-    height = target.block_height(plan.instruction)
+    height = plan.instruction.height
 
     # Rows are split no further than they must be, as each block reads all of the weights.
     most_tasks = maximum(items * grouped(panels, 0).count, 1)
     for_threads = minimum(ceil_div(2 * THREADS - 1, most_tasks), ceil_div(a.rows, 2 * height))
     rows = Blocks.even(a.rows, maximum(ceil_div(a.rows, plan.rows), for_threads), height)
-    most_rows = minimum(a.rows, plan.rows + MATRIX_BLOCK)
+    most_rows = minimum(a.rows, plan.rows + height)
     steps = ceil_div(a.columns, plan.left_step)
     multiple = 1 if plan.format else target.lanes(F32)
     depth = Blocks.even(steps, ceil_div(steps, plan.depth), multiple)
@@ -94,7 +96,7 @@ def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:
     if isinstance(a.op, Patches):
         return rank
     wide = known_le(MOST_PANELS * plan.width, node.shape[-1])
-    stages = wide and not known_le(MATRIX_BLOCK, node.shape[-2])
+    stages = wide and not known_le(FEW_ROWS, node.shape[-2])
 
     def merits(rank: int) -> tuple[bool, int]:
         swapped = epilogue.swapped_outputs(site, Matrix.any_of(node, rank))

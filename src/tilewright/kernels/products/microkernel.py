@@ -1,16 +1,16 @@
 """The inner loops of every matmul, attention and convolution: a block of A times one panel of B.
 
 It is a function of its own, with one variant for each instruction and layout. It covers the block
-with tiles, each of which accumulates outer products along K. With a number format, it does that
+with tiles, each of which goes through K in contractions. With a number format, it does that
 for one of the format's blocks at a time, and adds the scaled result to the total in memory.
 """
 
 from collections.abc import Callable
 from functools import partial
-from math import ceil, gcd
+from math import ceil, gcd, lcm
 from typing import NamedTuple
 
-from tilewright.ir.dtypes import F32, I16, I32, DType
+from tilewright.ir.dtypes import F32, I32, DType
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.kernels.blocks import CACHE_LINE
@@ -19,7 +19,6 @@ from tilewright.kernels.products.decoding import StoredBlock
 from tilewright.kernels.routines import Frame, Routine
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
-from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Operand, Type, Value
 
@@ -57,15 +56,19 @@ class Microkernel(Routine):
     format: NumberFormat | None = None
     parameters = (POINTER,) * 4 + (INDEX,) * 6
 
+    @property
+    def unroll(self) -> int:
+        """The steps in a trip of the inner loop."""
+        return lcm(UNROLL, self.instruction.shape.k // self.instruction.ways)
+
     def define(self, frame: Frame, arguments: Values) -> None:
-        frame.b.function.streaming = self.instruction.scalable
-        cover = self._cover_with_masks if self.instruction.scalable else self._cover_exactly
+        streams = frame.b.function.streaming = self.instruction.unit.streams
+        cover = self._cover_with_masks if streams else self._cover_exactly
         cover(frame.b, frame.target, Arguments(*arguments))
 
     def _cover_exactly(self, b: Builder, target: Target, given: Arguments) -> None:
         """A tile of each lesser height, so that no FMA is wasted on rows that do not exist."""
-        height, dtype = target.block_height(self.instruction), self.instruction.result
-        widest = target.product_tile[1] * target.lanes(dtype)
+        (height, widest), dtype = self.instruction.tile, self.instruction.result
         width = self.width if self.width <= widest else gcd(self.width, widest)
 
         def strip(height: int, unroll: int, row: Value, carried: Values) -> Values:
@@ -75,21 +78,21 @@ class Microkernel(Routine):
             return b.fold(0, self.width, width, carried, tile)
 
         whole = given.rows - b.arith("rem", given.rows, height)
-        carried = b.fold(0, whole, height, [given.upcoming], partial(strip, height, UNROLL))
+        carried = b.fold(0, whole, height, [given.upcoming], partial(strip, height, self.unroll))
         for rest in range(1, height):
             with b.when(b.compare("eq", given.rows - whole, rest)):
                 strip(rest, 1, whole, carried)
 
     def _cover_with_masks(self, b: Builder, target: Target, given: Arguments) -> None:
-        """Two by two of the matrix unit's tiles, however large those turn out to be."""
-        side = 2 * target.lanes(self.instruction.result)
-        type, step = Type(self.instruction.result, (side, side), scalable=True), b.scaled(side)
+        """With a tile whose size is known only at run time."""
+        type = Type(self.instruction.result, self.instruction.tile, scalable=True)
+        height, width = map(b.scaled, type.shape)
 
         def strip(row: Value, carried: Values) -> Values:
-            tile = partial(self._tile, b, target, type, UNROLL, row)
-            return b.fold(0, self.width, step, carried, tile)
+            tile = partial(self._tile, b, target, type, self.unroll, row)
+            return b.fold(0, self.width, width, carried, tile)
 
-        b.fold(0, given.rows, step, [given.upcoming], strip)
+        b.fold(0, given.rows, height, [given.upcoming], strip)
 
     def _tile(
         self,
@@ -122,29 +125,31 @@ class _Tile:
 
     def sum_all(self, unroll: int, upcoming: Values) -> Values:
         b, depth, width = self.b, self.given.depth, self.kernel.width
+        stored, wanted = self.kernel.panel_dtype, self.instruction.right
 
         def steps(count: int, k: Value, carried: Values) -> Values:
             total, ahead = carried
-            lefts, rights = self._columns(self.a, k, count), self._rows(self.panel, k, count)
+            left = self._left_tile(self.a, k, count, count)
+            right = self._right_tile(self.panel, k, count, count)
+            if stored != wanted:
+                rows = (b.bitcast(b.line(right, 0, step), stored) for step in range(count))
+                right = b.stack([b.convert(row, wanted) for row in rows])
             ahead = self._prefetch(ahead, count)
-            for left, right in zip(lefts, rights, strict=True):
-                stored = b.bitcast(right, self.kernel.panel_dtype)
-                total = self._add(total, left, b.convert(stored, self.instruction.right))
-            return total, ahead
+            return self._add(total, left, right), ahead
 
         def masked_steps(k: Value, carried: Values) -> Values:
             left = self._left_tile(self.a, k, unroll, depth - k)
             right = self._right_tile(self.panel, k, unroll, depth - k)
-            return b.contract(left, right, carried[0], [*self.bounds, depth - k]), carried[1]
+            return self._add(carried[0], left, right, depth - k), carried[1]
 
         (total,) = b.branch(
             self.given.resume > 0,
             lambda: [b.read_tile(self.type, self.product, width, self.bounds)],
             lambda: [b.constant(0, self.type)],
         )
-        unrolled = depth & -unroll
+        unrolled = depth & -unroll if unroll.bit_count() == 1 else depth / unroll * unroll
         carried = b.fold(0, unrolled, unroll, [total, *upcoming], partial(steps, unroll))
-        if self.bounds and self.instruction.left == self.kernel.panel_dtype == self.type.dtype:
+        if self.bounds and self.instruction.left == stored == self.type.dtype:
             carried = b.fold(unrolled, depth, unroll, carried, masked_steps)
         elif unroll > 1:
             carried = b.fold(unrolled, depth, 1, carried, partial(steps, 1))
@@ -166,12 +171,11 @@ class _Tile:
 
             def steps(k: Value, carried: Values) -> Values:
                 total, ahead = carried
-                lefts = self._columns(a_values, k * per_word, count * per_word)
+                left = self._left_tile(a_values, k * per_word, count * per_word, count * per_word)
                 rights = [x for i in range(count) for x in stored.values(k, i)]
                 ahead = self._prefetch(ahead, count)
-                for left, right in zip(lefts, rights, strict=True):
-                    total = self._add(total, left, stored.weights(right) if is_whole else right)
-                return total, ahead
+                right = b.stack(list(map(stored.weights, rights)) if is_whole else rights)
+                return self._add(total, left, right), ahead
 
             start = b.constant(0, self.type)
             if format.left_header > 1:
@@ -201,10 +205,7 @@ class _Tile:
     ) -> Value:
         """The total, with a block's sums added."""
         b, type, format = self.b, self.type.of(F32), stored.format
-        if self.instruction.join_halves:
-            halves = b.bitcast(sums, I16)
-            operands = [halves, b.constant(1, halves.type)]
-            sums = b.emit(ir.Intrinsic(self.instruction.join_halves), operands, sums.type)
+        sums = self.instruction.joined(b, sums)
 
         def of_a(place: int) -> Value:
             return b.spread(b.bitcast(self._columns(a, place, 1)[0], F32), 1, type)
@@ -218,9 +219,8 @@ class _Tile:
             return added
         return b.fma(b.spread(stored.offset, 0, type), of_a(2), added)
 
-    def _add(self, total: Value, left: Value, right: Value) -> Value:
-        column = self.b.bitcast(left, self.instruction.left)
-        return self.b.outer_product(column, right, total, self.bounds, self.instruction.halves)
+    def _add(self, total: Value, left: Value, right: Value, *depth: Value) -> Value:
+        return self.b.contract(left, right, total, [*self.bounds, *depth], self.instruction.name)
 
     def _along_a(self, a: Value, k: Operand) -> Value:
         return self.b.offset(a, self.given.stride * k if self.kernel.by_columns else k, self.a_word)

@@ -13,7 +13,6 @@ from tilewright.kernels.products.sources import Block
 from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame
 from tilewright.plans.products import Plan
 from tilewright.records import record
-from tilewright.targets import ProductInstruction
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
 
@@ -23,7 +22,7 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
     room: Size = 0
     if format and not format.narrows_left:
         room = plan.depth * format.coding.span * plan.width
-    elif format and plan.instruction.scalable:
+    elif format and not plan.instruction.unit.computes:
         room = most_rows * plan.width
     sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
     return keep.close(Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, *sizes))
@@ -77,25 +76,25 @@ class Multiply(ClosureRoutine):
             frame.call(MultiplyRow(plan.sums, plan.packed, plan.width), a, first, product, *sizes)
             return ()
 
-        is_fma = plan.sums in FLOATS and plan.instruction == ProductInstruction.plain(plan.sums)
+        is_fma = plan.sums in FLOATS and plan.instruction.is_plain
         if is_fma and plan.packed and not plan.format:
             b.branch(b.size(panels) >= FEWEST_PANELS, at_once, in_turn)
         else:
             in_turn()
 
     def _multiply(self, frame: Frame, step: _Step) -> None:
-        b, format, is_matrix_unit = frame.b, self.plan.format, self.plan.instruction.scalable
+        b, format, instruction = frame.b, self.plan.format, self.plan.instruction
         operands = step.left, step.panel, step.product, step.rows, step.depth, step.resume
         if not format:
             multiply(frame, *operands)
-        elif is_matrix_unit:
+        elif not instruction.unit.computes:
             scaled = self._block_by_block if format.narrows_left else self._through_floats
             scaled(frame, format, step)
         elif format.narrows_left:
             multiply_blocks(frame, format, *operands)
         else:
             # Widening in registers is repeated for each tile, so it suits one tile's rows.
-            is_one_tile = b.size(step.rows) <= frame.target.product_tile[0]
+            is_one_tile = b.size(step.rows) <= instruction.height
             with b.when(is_one_tile):
                 multiply_blocks(frame, format, *operands)
             with b.when(~is_one_tile):

@@ -78,6 +78,6 @@ def _call(
     prefetches = panel.upcoming is not None
     kernel = Microkernel(a.instruction, panel.dtype, panel.width, a.by_columns, prefetches, format)
     # Spread over all the tiles of the block, so that the memory system is never flooded.
-    tiles = frame.b.let(ceil_div(rows, frame.target.block_height(a.instruction)))
+    tiles = frame.b.let(ceil_div(rows, a.instruction.height))
     addresses = a.address, panel.address, product, panel.upcoming or panel.address
     frame.call(kernel, *addresses, a.stride, rows, *depth, resume, ceil_div(CACHE_LINE, tiles))

@@ -107,7 +107,7 @@ class Staging:
 
     def rows(self, source: Closure, stride: Size) -> Block:
         """A matrix unit cannot gather the columns of such a block, so it gets a copy."""
-        if not self.plan.instruction.scalable:
+        if not self.plan.instruction.left_by_columns:
             return Block(source, stride)
         keep, word = Captures(), words.word_type(self.element, self.ways)
         sizes = keep.size(stride), self.room(keep), keep.size(self.most_rows)

@@ -27,7 +27,7 @@ from tilewright.plans.winograd import (
     filter_transform,
     rounding_gain,
 )
-from tilewright.targets import ProductInstruction, Target
+from tilewright.targets import Target
 
 # Costs, in multiply-adds of the microkernel.
 TRANSFORM_COST = 7
@@ -59,7 +59,7 @@ def choose_tiles(node: Node, target: Target, precision: int) -> tuple[Tiling, ..
     is_plain = conv.groups == 1 and x.dtype == w.dtype == node.dtype == F32
     if not (is_plain and isinstance(w.op, ops.Constant) and is_static(w.shape)):
         return None
-    if target.product(F32, F32, F32).scalable:
+    if not target.product(F32, F32, F32).unit.computes:
         return None  # A matrix unit multiplies faster than vectors can transform.
     *window, inputs, outputs = ints(w.shape)
     batch, side = _fixed_or(node.shape[0], 1), round(TYPICAL_PIXELS ** (1 / max(len(window), 1)))
@@ -110,7 +110,7 @@ def emit_winograd(
     if (weights := channel_weights(w.op.value)) is None:
         return None
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
-    plan = Plan.of(target, ProductInstruction.plain(F32), outputs, F32)
+    plan = Plan.of(target.multiply_add(F32), outputs, F32)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))

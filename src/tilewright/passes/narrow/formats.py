@@ -22,7 +22,7 @@ BLOCK_COST = 24
 def _instructions(target: Target, precision: int) -> Iterator[ProductInstruction]:
     """Those whose A has the bits that `precision` asks for, the fastest first."""
     yield from (x for x in target.scaled_products if 8 * x.left.itemsize >= precision)
-    yield ProductInstruction.plain(F32)
+    yield target.multiply_add(F32)
 
 
 def _block(depth: int, longest: int) -> int:
@@ -36,9 +36,7 @@ def _block(depth: int, longest: int) -> int:
 def _format(x: ProductInstruction, coding: Coding) -> NumberFormat:
     """Codes that fill a signed operand are stored as that type, and need no widening."""
     fills = coding.bits == 8 * x.right.itemsize and (x.right in SIGNED or x.right in FLOATS)
-    return NumberFormat(
-        x.left, x.right, replace(coding, native=x.right if fills else None), x.halves
-    )
+    return x.format(replace(coding, native=x.right if fills else None))
 
 
 def format_for_floats(target: Target, precision: int, depth: int) -> NumberFormat:
@@ -47,7 +45,7 @@ def format_for_floats(target: Target, precision: int, depth: int) -> NumberForma
         if precision == 8 * x.right.itemsize:
             return _format(x, Coding(precision, _block(depth, x.block)))
         # Blocks short enough for fewer bits would stall a matrix unit.
-        for longest in () if x.scalable else range(BLOCK_OF_BITS[precision], 0, -GRANULE):
+        for longest in range(BLOCK_OF_BITS[precision], 0, -GRANULE) if x.unit.computes else ():
             format = _format(x, _few_bits(precision, _block(depth, longest), depth))
             if format.takes_any_values:
                 return format
@@ -65,7 +63,7 @@ def _few_bits(bits: int, block: int, depth: int) -> Coding:
 def format_for_codes(target: Target, precision: int, *codings: Coding) -> NumberFormat:
     """For weights that the model has quantised: the first of `codings` that fits the fastest."""
     for x in _instructions(target, precision):
-        for coding in () if x.scalable else codings:
+        for coding in codings if x.unit.computes else ():
             has_room = coding.value_bits + coding.own_zeros <= 8 * x.right.itemsize
             if has_room and (format := _format(x, coding)).takes_any_values:
                 return format

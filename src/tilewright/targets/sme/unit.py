@@ -5,35 +5,26 @@ stay values of 2-D type here. `allocation` then gives each its number.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import BOOL, I32
-from tilewright.targets import Target
+from tilewright.targets.sme import mode
+from tilewright.targets.sme.allocation import allocate_tiles
+from tilewright.targets.sme.slices import GRANULE, LONGEST_VECTOR, slice_instruction
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
-from tilewright.vector.ir import Type, Value
-from tilewright.vector.legalize import Factor, TileAccess, TileLine, piece_offsets, product_for
-
-GRANULE = 16
-"""The bytes of the shortest vector."""
-
-LONGEST_VECTOR = 256
-
-_SIZE_LETTERS = {1: "b", 2: "h", 4: "w", 8: "d", 16: "q"}
+from tilewright.vector.instructions import ProductInstruction
+from tilewright.vector.ir import Function, Type, Value
+from tilewright.vector.tiles import Factor, TileAccess, TileLine, Unit, piece_offsets
 
 
-@dataclass
-class MatrixUnit:
-    target: Target
+class MatrixUnit(Unit):
+    streams = True
 
     def piece(self, tile: Type) -> Type:
         return Type(tile.dtype, (_side(tile),) * 2, scalable=True)
-
-    def register(self, piece: Type) -> Type:
-        return piece
 
     def splat(self, b: Builder, scalar: Value, piece: Type) -> Value:
         known = scalar.constant
@@ -91,13 +82,10 @@ class MatrixUnit:
 
         return slice_instruction(verb, where.type, where.transposed), place
 
-    def spread(self, b: Builder, line: Factor, axis: int, tile: Type) -> Values:
-        raise UnsupportedError(f"a matrix unit cannot spread a vector over {tile}")
-
     def outer_product(
         self,
         b: Builder,
-        op: ir.OuterProduct,
+        instruction: ProductInstruction,
         column: Factor,
         row: Factor,
         pieces: Values,
@@ -106,29 +94,27 @@ class MatrixUnit:
     ) -> Values:
         piece, side = self.piece(tile), _side(tile)
         offsets = piece_offsets(tile, piece)
-        product = product_for(self.target, op, column, row, piece)
-        assert product.intrinsic
+        ways = instruction.ways
 
         def parts(axis: int, factor: Factor) -> dict[int, tuple[Value, Value]]:
             """The mask and the factors for the pieces at each offset along an axis."""
             found = {}
             for start in range(0, tile.shape[axis], side):
-                count = (bounds[axis] - b.scaled(start)) * product.ways if bounds else None
-                mask = _mask(b, side * product.ways, count)
-                found[start] = mask, _part(b, factor, start, side, product.ways)
+                count = (bounds[axis] - b.scaled(start)) * ways if bounds else None
+                mask = _mask(b, side * ways, count)
+                found[start] = mask, _part(b, factor, start, side, ways)
             return found
 
         lefts, rights = parts(0, column), parts(1, row)
         sums: list[Value] = []
         for (i, j), total in zip(offsets, pieces, strict=True):
             masks, factors = zip(lefts[i], rights[j], strict=True)
-            sums += b.perform(ir.OnTile(product.intrinsic), [total, *masks, *factors], [piece])
+            sums.append(instruction.emit(b, total, *factors, *masks))
         return sums
 
-
-def slice_instruction(verb: str, tile: Type, vertical: bool = False) -> ir.OnTile:
-    letter, direction = _SIZE_LETTERS[tile.dtype.itemsize], "vert" if vertical else "horiz"
-    return ir.OnTile(f"llvm.aarch64.sme.{verb}{letter}.{direction}")
+    def finish(self, function: Function) -> Function:
+        allocate_tiles(function)
+        return replace(function, attributes=mode.ATTRIBUTES, support=mode.SUPPORT)
 
 
 def _bounds(b: Builder, where: TileAccess) -> Values:

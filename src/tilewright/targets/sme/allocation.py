@@ -13,10 +13,10 @@ from itertools import count
 
 from tilewright.errors import UnsupportedError
 from tilewright.ir.dtypes import I8, I32
+from tilewright.targets.sme.spilling import borrowed, most_bytes
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Block, Function, Instruction, Type, Value
-from tilewright.vector.spilling import borrowed, most_bytes
 
 _SMALLEST_TILES = 16
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.ir.dtypes import BOOL, I32
+from tilewright.targets.sme.slices import GRANULE, LONGEST_VECTOR, slice_instruction
 from tilewright.vector.builder import Builder
 from tilewright.vector.ir import Type, Value
-from tilewright.vector.matrix_unit import GRANULE, LONGEST_VECTOR, slice_instruction
 
 
 def most_bytes(piece: Type) -> int:
