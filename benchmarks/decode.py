@@ -7,7 +7,6 @@ Build llama.cpp for this CPU: pip install --no-binary :all: llama-cpp-python
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import statistics
 import subprocess
@@ -96,20 +95,7 @@ class LlamaCpp:
 
     def read(self, tokens):
         array = (self.api.llama_token * len(tokens))(*tokens)
-        self._decode(self.api.llama_batch_get_one(array, len(tokens)))
-
-    def logits(self, tokens, vocabulary):
-        """Of every token of a new text."""
-        self.reset()
-        array = (self.api.llama_token * len(tokens))(*tokens)
-        batch = self.api.llama_batch_get_one(array, len(tokens))
-        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
-        self._decode(batch)
-        scores = self.api.llama_get_logits(self.context)
-        return np.ctypeslib.as_array(scores, (len(tokens), vocabulary))
-
-    def _decode(self, batch):
-        if self.api.llama_decode(self.context, batch):
+        if self.api.llama_decode(self.context, self.api.llama_batch_get_one(array, len(tokens))):
             raise SystemExit("llama.cpp has failed")
         self.api.llama_synchronize(self.context)
 

@@ -5,11 +5,14 @@ python -m benchmarks.quality [files] [precisions] [neighbours]
 files       SmolLM2-135M's perplexity on each GGUF file at `precision=8`, beside llama.cpp's
 precisions  its perplexity and its saved size at each `precision`, from its Transformers folder
 neighbours  how many of each sentence's ten nearest neighbours stay the same under MiniLM
+
+`files` needs llama.cpp's `llama-perplexity` on the path.
 """
 
+import re
+import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,27 +20,32 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import tilewright as tw
-from benchmarks.decode import LlamaCpp
 from benchmarks.feeds import sentences, tokens
 from benchmarks.fetch_models import fetch
 from benchmarks.gguf_files import gguf_file, repo_of
 from tilewright.options import PRECISIONS
 
 NEIGHBOURS = 10
-PASSAGES, LENGTH, VOCABULARY = 8, 256, 49152
-
-
-def perplexity(logits_of):
-    losses = []
-    for ids in tokens("smollm2", (PASSAGES, LENGTH)):
-        logits = logits_of(ids)[:-1]
-        sums = np.exp(logits).sum(1, dtype=float)
-        losses.append(np.log(sums) - logits[np.arange(LENGTH - 1), ids[1:]])
-    return np.exp(np.mean(losses))
+PASSAGES, LENGTH = 4, 512
 
 
 def our_perplexity(model):
-    return perplexity(lambda ids: model.stream().run({"input_ids": ids[None]})["logits"][0])
+    """As llama.cpp measures it: on the second half of each passage."""
+    losses, half = [], LENGTH // 2
+    for ids in tokens("smollm2", (1, PASSAGES * LENGTH)).reshape(PASSAGES, LENGTH):
+        logits = model.stream().run({"input_ids": ids[None]})["logits"][0, half:-1]
+        sums = np.exp(logits).sum(1, dtype=float)
+        losses.append(np.log(sums) - logits[np.arange(len(logits)), ids[half + 1 :]])
+    return np.exp(np.mean(losses))
+
+
+def their_perplexity(path):
+    with tempfile.TemporaryDirectory() as folder:
+        (text := Path(folder, "text")).write_text(" ".join(sentences()))
+        sizes = ["-c", f"{LENGTH}", "-b", f"{LENGTH}", "--chunks", f"{PASSAGES}", "-t", "1"]
+        command = ["llama-perplexity", "-m", path, "-f", text, "--no-warmup", *sizes]
+        done = subprocess.run(command, check=True, capture_output=True, text=True)
+    return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
 
 
 def of_files():
@@ -45,7 +53,7 @@ def of_files():
     for kind in ("Q8_0", "Q4_K_M", "Q4_0"):
         path = gguf_file("135M", kind)
         ours = our_perplexity(tw.compile(path, precision=8))
-        theirs = perplexity(partial(LlamaCpp(path, 2).logits, vocabulary=VOCABULARY))
+        theirs = their_perplexity(path)
         size = path.stat().st_size / 2**20
         print(f"| {kind} | {size:.0f} | {ours:.2f} | {theirs:.2f} |", flush=True)
 

@@ -41,7 +41,7 @@ def compile(
 
     `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
     an MLIR file's functions. Without `optimize` nothing is raised or fused. `precision` says
-    how many bits the operands of products need: 16, 8 or 4 trade accuracy for speed. A dict
+    how many bits the operands of products need: 16, 8 and 6 to 4 trade accuracy for speed. A dict
     says it by node, as in `{"*": 8, "/stem/*": 16}`.
 
     `outputs` lists what to compute, as in `["logits[:, -1:]"]`. `state` maps outputs to the inputs

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, TypeAlias
 from tilewright.errors import Error
 from tilewright.records import record
 
-PRECISIONS = (32, 16, 8, 4)
+PRECISIONS = (32, 16, 8, 6, 5, 4)
 FULL_PRECISION = 32
 """Products keep the model's own types, even where those are wider."""
 
@@ -138,7 +138,7 @@ def _checked_bits(precision: object, subject: str) -> int:
         return FULL_PRECISION
     if isinstance(precision, Integral) and int(precision) in PRECISIONS:
         return int(precision)
-    raise Error(f"{subject} must be None, 32, 16, 8 or 4, not {precision!r:.80}")
+    raise Error(f"{subject} must be None, 32, 16, 8, 6, 5 or 4, not {precision!r:.80}")
 
 
 def _checked_shapes(shapes: Any) -> Shapes:

@@ -32,6 +32,7 @@ from tilewright.passes.budgets import product_names
 from tilewright.passes.context import Context
 from tilewright.passes.decompose import decompose
 from tilewright.passes.narrow import narrow_products
+from tilewright.passes.narrow.importance import weigh_products
 from tilewright.passes.pack import pack_weights
 from tilewright.passes.quantize import lower_quantization
 from tilewright.passes.raising import raise_ops
@@ -75,6 +76,7 @@ def then_simplify(rewrite: Callable[[Graph, Context], bool], rounds: int = 1) ->
 
 
 PASSES: dict[str, Pass] = {
+    "weigh": weigh_products,
     "state": hold_state,
     "unify": lambda program, context: unify_sizes(program.graph, context),
     "simplify": on_each_graph(simplify),

@@ -24,7 +24,7 @@ from tilewright.runtime.model import Model
 M = Symbol("m")
 IS_X86 = cpu.host_architecture() == "x86-64"
 TARGETS = ["host", *RUNNABLE[1:], *["modelled-vnni"] * IS_X86]
-ERRORS = {32: 1e-6, 16: 3e-4, 8: 1.5e-2, 4: 9e-2}
+ERRORS = {32: 1e-6, 16: 3e-4, 8: 1.5e-2, 6: 2.5e-2, 5: 4.5e-2, 4: 9e-2}
 """Of one product of normal values, in the L2 norm."""
 
 
@@ -105,7 +105,9 @@ def test_a_product_keeps_its_promises(target, precision):
     assert not actual[20].any()
 
 
-@pytest.mark.parametrize(("precision", "share"), [(16, 0.52), (8, 0.29), (4, 0.16)])
+@pytest.mark.parametrize(
+    ("precision", "share"), [(16, 0.52), (8, 0.29), (6, 0.22), (5, 0.175), (4, 0.142)]
+)
 @pytest.mark.parametrize(
     "name",
     ["x86-64-avx2", "x86-64-avx512+avx512vnni", "aarch64-neon", "aarch64-sme"],
@@ -149,6 +151,12 @@ def assert_near(program, target, precision, sizes=({},), error=None):
     for computed, meant in scaled_results(compiled, inputs):
         assert l2_error(computed, meant) < max(1e-6, np.finfo(computed.dtype).eps)
     return compiled
+
+
+@pytest.mark.parametrize(("precision", "depth"), [(6, 100), (5, 48), (5, 128)])
+def test_5_and_6_bits_lie_between_4_and_8(precision, depth):
+    program = with_weights(np.random.default_rng(7).standard_normal((depth, 40), F32))
+    assert_near(program, "host", precision, [{"m": 30}])
 
 
 def test_products_of_one_operand_narrow_it_once():

@@ -20,8 +20,8 @@ HEADS = {
     "written twice": "scores = MatMul(rows, copy)",
     "flattened": "f = Flatten<axis = 2>(rows)  scores = Gemm<transB = 1>(f, table)",
 }
-ERRORS = {32: 0, 16: 3e-4, 8: 2e-2, 4: 0.12}
-"""Of weights that are rounded to so many bits, as a share of their L2 norm."""
+ERRORS = {32: 0, 16: 3e-4, 8: 2e-2, 4: 2e-2}
+"""As a share of the weights' L2 norm. A head keeps 8 bits."""
 
 
 def tied(head="transposed", table=TABLE, copy=None, ids="[batch, length]"):
@@ -52,7 +52,7 @@ def test_it_is_stored_once_and_its_rows_are_exact(head, dtype):
     assert_close(scores.reshape(expected.shape), expected, 1e-5 if dtype == np.float32 else 2e-3)
 
 
-@pytest.mark.parametrize(("precision", "share"), [(16, 0.56), (8, 0.3), (4, 0.18)])
+@pytest.mark.parametrize(("precision", "share"), [(16, 0.56), (8, 0.3), (4, 0.3)])
 @pytest.mark.parametrize("target", ["x86-64-avx2", "aarch64-neon+dotprod", "aarch64-sme"])
 def test_it_is_narrowed_like_any_weight(target, precision, share):
     compiled = lowered(tied(), precision, target)

@@ -1,7 +1,7 @@
 """Products of operands that are cut into scaled blocks, as `formats` describes."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -172,6 +172,26 @@ class Narrow(Op):
         return encode_left(self.format, operands[0].astype(F32))
 
 
+@record(eq=False)
+class Channels:
+    """The mean square of each column of A. The weights for a large one deserve finer steps."""
+
+    importance: Array
+
+    @cached_property
+    def gains(self) -> Array:
+        """What the weights are multiplied by before they are rounded, and A divided by (AWQ)."""
+        return np.asarray(self.importance**0.2, F32)
+
+    @cached_property
+    def losses(self) -> Array:
+        """One array for all the products of one A, so that they go on sharing it."""
+        return 1 / self.gains
+
+    def __repr__(self) -> str:
+        return "by importance"
+
+
 @record(kw_only=True)
 class NarrowAndPack(Pack):
     """Turns each column of weights into the words of the format, and packs those.
@@ -183,6 +203,7 @@ class NarrowAndPack(Pack):
     runs: int = 1
     source: Coding | None = None
     """That of the weights, if they are words and not floats."""
+    channels: Channels | None = None
 
     def _depth(self, stored: int) -> int:
         return stored // self.source.words * self.source.span if self.source else stored
@@ -212,7 +233,10 @@ class NarrowAndPack(Pack):
         with np.errstate(all="ignore"):  # A file's scales need not be finite.
             floats = self.source.decode(np.ascontiguousarray(part)) if self.source else part
             runs = np.ascontiguousarray(floats, F32).reshape(self.runs, -1, part.shape[1])
-            return encode_right(self.format, runs)
+            if self.channels is None:
+                return encode_right(self.format, runs)
+            gains, importance = self.channels.gains, self.channels.importance
+            return encode_right(self.format, runs * gains[:, None], importance / gains**2)
 
 
 @record(kw_only=True)

@@ -1,10 +1,12 @@
 """What every pass is given beside the graph."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from tilewright.ir.graph import Sources
+from tilewright.ir.scaled import Channels
 from tilewright.options import FULL_PRECISION, Options, Precision
 from tilewright.records import record
 from tilewright.targets import Target, find_target
@@ -32,6 +34,10 @@ class Context:
     """Whether compiled units are shared with other models through the cache's folder."""
     products: frozenset[str] = frozenset()
     """The names of the model's nodes that multiply, noted before any pass merges them."""
+    heads: frozenset[str] = frozenset()
+    """The names of those that score a vocabulary, and would get fewer than 8 bits."""
+    channels: Mapping[str, Channels] = field(default_factory=dict)
+    """By a product's name, how large its inputs are."""
 
     @classmethod
     def of(cls, options: Options, cache: bool = False) -> Self:

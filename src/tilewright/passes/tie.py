@@ -80,8 +80,10 @@ def _varying_axes(x: Node) -> list[int]:
 def _is_packed_from(packed: Node, table: Node, coding: Coding | None) -> bool:
     """Whether each of its columns holds the table's row of that number, and nothing else."""
     match packed.op, [x.op for x in packed.operands], table.op:
-        case NarrowAndPack(runs=1, source=source), [ops.Constant(weights)], ops.Constant(rows):
-            return source == coding and _are_same(weights.T, rows)
+        case NarrowAndPack(runs=1, channels=None) as op, [ops.Constant(weights)], ops.Constant(
+            rows
+        ):
+            return op.source == coding and _are_same(weights.T, rows)
         case op, [ops.Constant(weights)], ops.Constant(rows) if type(op) is Pack:
             return not coding and _are_same(weights.T, rows)
     return False

@@ -13,8 +13,8 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention
 from tilewright.ir.dtypes import I64
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.graph import Node, Sources
-from tilewright.ir.number_formats import NumberFormat
 from tilewright.ir.program import Program, spec_of
 from tilewright.ir.scaled import ScaledAttention
 from tilewright.ir.sizes import Size, Symbol, estimate, product, substitute

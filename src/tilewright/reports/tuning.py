@@ -188,7 +188,7 @@ def _ladder(site: Site, base: int, target: Target) -> list[tuple[int, float]]:
 def _time(site: Site, bits: int, target: Target) -> float:
     """In multiplications of f32. Fetching the weights overlaps with the arithmetic."""
     format = site.formats.get(bits)
-    speed, stored = (target.product_for(format).speed, format.bits) if format else (1, bits)
+    speed, stored = (target.product_for(format).speed, format.coding.bits) if format else (1, bits)
     return max(site.multiplications / speed, site.weights * FETCH_COST * stored / FULL_PRECISION)
 
 

@@ -97,7 +97,7 @@ class Weights:
 
     def vector(self, name: str, size: int) -> Array:
         row = self._read(self._find(name), (size,))
-        return (row.format.decoded(row.data) if row.format else row.data)[0].astype(F32)
+        return np.asarray((row.format.decoded(row.data) if row.format else row.data)[0], F32)
 
     def refuse_unused(self) -> None:
         """A model would answer wrongly without them."""

@@ -41,12 +41,18 @@ def decode_left(format: NumberFormat, words: Array) -> Array:
     return np.asarray(x.reshape(*words.shape[:-1], x.shape[-3] * x.shape[-2]))
 
 
-def encode_right(format: NumberFormat, weights: Array) -> Array:
-    """Finite `[..., k, n]` floats as `[..., groups, words, n]`."""
+def encode_right(format: NumberFormat, weights: Array, importance: Array | None = None) -> Array:
+    """Finite `[..., k, n]` floats as `[..., groups, words, n]`.
+
+    `importance` is `[k]`: what the square of an error in each row counts for.
+    """
     coding = format.coding
     blocks = _cut(weights, coding.block, coding.group)
     if coding.bits < 8:
-        values, scales = _fitted(blocks, coding.bits)
+        counts = np.ones(weights.shape[-2], F32) if importance is None else importance
+        values, scales = _fitted(
+            blocks, coding.bits, _cut(counts[:, None], coding.block, coding.group)
+        )
     else:
         scales = _least_scales(blocks, format.limits[1])
         values = _divided(blocks, scales)
@@ -101,23 +107,26 @@ def _divided(blocks: Array, scales: Array) -> Array:
     return np.asarray(blocks * (1 / np.where(np.abs(scales) >= SMALLEST_SCALE, scales, np.inf)))
 
 
-def _fitted(blocks: Array, bits: int) -> tuple[Array, Array]:
+def _fitted(blocks: Array, bits: int, importance: Array) -> tuple[Array, Array]:
     """With so few values, the best of some scales is worth looking for.
 
     The sign of a scale gives the extreme element the longer, negative side of the range. Each
-    candidate's values then get the scale that fits them best, by least squares.
+    candidate's values then get the scale that fits them best, by weighted least squares.
     """
     half, high, low = 1 << bits - 1, blocks.max(-2, keepdims=True), blocks.min(-2, keepdims=True)
     extreme = np.where(high > -low, high, low)
     units = _divided(blocks, -extreme)
     best_fit, best_reach = np.zeros_like(extreme), np.full_like(extreme, half)
 
-    def fit(reach: Array | float) -> tuple[Array, Array, Array]:
-        values = np.rint(units * reach).clip(-half, half - 1)
-        along, norm = (np.einsum("...kn,...kn->...n", values, x) for x in (units, values))
-        return values, along[..., None, :], np.maximum(norm, 1)[..., None, :]
+    counts = importance.swapaxes(-1, -2)
 
-    for reach in (half - 1.0, half - 0.5, half + 0.0, half + 0.5):
+    def fit(reach: Array | float) -> tuple[Array, Array, Array]:
+        values = units * reach
+        np.clip(np.rint(values, out=values), -half, half - 1, out=values)
+        along, norm = (counts @ (values * x) for x in (units, values))
+        return values, along, np.maximum(norm, SMALLEST_SCALE)
+
+    for reach in (half - 1.0, half - 0.5, half + 0.0, half + 0.4, half + 0.8):
         _, along, norm = fit(reach)
         best_reach[along * along / norm > best_fit] = reach
         best_fit = np.maximum(best_fit, along * along / norm)

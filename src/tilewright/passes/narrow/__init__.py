@@ -10,14 +10,21 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention
 from tilewright.ir.convolution import Patches
-from tilewright.ir.dtypes import F32, HALF_FLOATS, I16, Array, working_type
+from tilewright.ir.dtypes import F32, F64, HALF_FLOATS, I16, Array, working_type
 from tilewright.ir.folding import constant_of, scalar_of
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import Coding
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Unpack
-from tilewright.ir.scaled import BlockMatMul, CodedMatMul, Narrow, NarrowAndPack, ScaledAttention
-from tilewright.ir.sizes import ints, known_le, round_up
+from tilewright.ir.scaled import (
+    BlockMatMul,
+    Channels,
+    CodedMatMul,
+    Narrow,
+    NarrowAndPack,
+    ScaledAttention,
+)
+from tilewright.ir.sizes import Size, ints, known_le, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.narrow import formats
@@ -118,22 +125,29 @@ def _coded_product(b: Builder, node: Node, op: CodedMatMul, context: Context, bi
         return op.decompose(b, *node.operands)
     precision = bits if working_type(a.dtype) == F32 else FULL_PRECISION
     a = _padded(b, a, op.coding.span)
-    if precision < op.coding.bits:
-        format = formats.format_for_floats(context.target, precision, ints(a.shape[-1:])[0])
-    else:
+    if precision >= op.coding.bits:
         format = formats.format_for_codes(context.target, precision, op.coding)
-    return _with_words(b, a, words, op.coding, format, context)
+        return _with_words(b, a, words, op.coding, format, context)
+    format = formats.format_for_floats(context.target, precision, ints(a.shape[-1:])[0])
+    channels = _channels(node, a.shape[-1], context)
+    return _with_words(b, a, words, op.coding, format, context, channels)
 
 
 def _with_words(
-    b: Builder, a: Node, words: Array, coding: Coding, format: NumberFormat, context: Context
+    b: Builder,
+    a: Node,
+    words: Array,
+    coding: Coding,
+    format: NumberFormat,
+    context: Context,
+    channels: Channels | None = None,
 ) -> Node:
     """`words` has a row for each column of the product."""
     plan = Plan.scaled(context.target, format, len(words))
-    pack = NarrowAndPack(plan.width, format=format, source=coding)
+    pack = NarrowAndPack(plan.width, format=format, source=coding, channels=channels)
     right = b.emit(Unpack(len(words)), b.emit(pack, b.emit(ops.Constant(words.T))))
     shared = b.broadcast(right, (*a.shape[:-2], *right.shape))
-    return b.emit(ScaledProduct(F32, plan), _left(b, a, format), shared)
+    return b.emit(ScaledProduct(F32, plan), _left(b, a, format, channels), shared)
 
 
 @record
@@ -178,23 +192,34 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
         return f"its operands are {a.dtype.name} and {weights.dtype.name}"
     if depth < formats.GRANULE * runs or columns < FEWEST_COLUMNS:
         return f"with {depth // runs} inputs and {columns} outputs, narrowing would not pay"
-    if (
-        not -LARGEST_WEIGHT
-        < float(values.min(initial=0))
-        <= float(values.max(initial=0))
-        < LARGEST_WEIGHT
-    ):
+    if not _largest(values) < LARGEST_WEIGHT:
         return "its weights are huge or not finite"
     format = formats.format_for_floats(context.target, bits, depth // runs)
     plan = Plan.scaled(context.target, format, columns)
-    pack = NarrowAndPack(plan.width, format=format, runs=runs)
+    channels = _channels(node, depth, context) if bits < 8 and not image else None
+    pack = NarrowAndPack(plan.width, format=format, runs=runs, channels=channels)
     words = b.emit(Unpack(columns), b.emit(pack, weights))
-    left = image.narrowed(b, format) if image else _left(b, a, format)
+    left = image.narrowed(b, format) if image else _left(b, a, format, channels)
     shared = b.broadcast(words, (*right.shape[:-2], *words.shape[-2:]), axes)
     return b.emit(ScaledProduct(node.dtype, plan), left, shared)
 
 
-def _left(b: Builder, x: Node, format: NumberFormat) -> Node:
+def _largest(values: Array) -> float:
+    """In size, or NaN. The bits of floats rank as they do, and NumPy compares those far faster."""
+    values = values.astype(F32) if values.itemsize == 1 else values  # Some put NaN among the rest.
+    bits = values.view(f"i{values.itemsize}"), values.view(f"u{values.itemsize}")
+    extremes = (np.asarray(x.max(initial=0)).view(values.dtype).astype(F64) for x in bits)
+    return float(np.abs([*extremes]).max())
+
+
+def _channels(product: Node, depth: Size, context: Context) -> Channels | None:
+    found = filter(None, map(context.channels.get, product.sources))
+    return next((x for x in found if len(x.importance) == depth), None)
+
+
+def _left(b: Builder, x: Node, format: NumberFormat, channels: Channels | None = None) -> Node:
+    if channels:
+        x = b.mul(b.cast(x, F32), b.constant(channels.losses))
     if not format.narrows_left:
         return _padded(b, x, format.coding.span)
     if isinstance(x.op, ops.Broadcast) and x.op.axes[-2:] == (x.rank - 2, x.rank - 1):

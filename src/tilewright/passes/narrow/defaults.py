@@ -12,7 +12,7 @@ from tilewright.ir.sizes import known_le
 from tilewright.passes.budgets import bits_for, is_singled_out
 from tilewright.passes.context import Context
 
-SAFE_BITS = 16
+SAFE_BITS, HEAD_BITS = 16, 8
 
 SHALLOWEST = 32
 """A convolution that sums no more terms spends its time on moving pixels."""
@@ -21,13 +21,16 @@ _KEEPS_CHANNELS = ops.View | ops.Elementwise | ops.Cast | Unary
 
 
 def chosen_bits(product: Node, context: Context) -> int:
-    bits = bits_for(product, context)
-    return SAFE_BITS if why_wider(product, context) else bits
+    if not why_wider(product, context):
+        return bits_for(product, context)
+    return HEAD_BITS if _is_head(product, context) else SAFE_BITS
 
 
 def why_wider(product: Node, context: Context) -> str | None:
     if bits_for(product, context) >= SAFE_BITS or is_singled_out(product, context):
         return None
+    if _is_head(product, context):
+        return "it is the head, whose errors reach the scores undiluted"
     patches = product.operands[0]
     if type(product.op) is not ops.MatMul or not isinstance(patches.op, Patches):
         return None
@@ -40,6 +43,10 @@ def why_wider(product: Node, context: Context) -> str | None:
     if known_le(inputs, SHALLOWEST):
         return "it sums so few channels that 8 bits would save little time"
     return None
+
+
+def _is_head(product: Node, context: Context) -> bool:
+    return not context.heads.isdisjoint(product.sources)
 
 
 def _follows_depthwise(x: Node) -> bool:
