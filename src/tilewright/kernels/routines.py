@@ -12,17 +12,17 @@ word holds it, so the size algebra works on it as on any other.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from hashlib import blake2b
 from typing import ClassVar, NewType, TypeAlias
 
 import numpy as np
 
 from tilewright.ir import functions as fn
-from tilewright.ir.dtypes import I64
+from tilewright.ir.dtypes import I64, DType
 from tilewright.ir.sizes import Expr, Size, Symbol, bounds, symbols_in
 from tilewright.kernels.elements import Elements
 from tilewright.records import record
@@ -31,7 +31,7 @@ from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Module, Operand, Type, Value
 from tilewright.vector.symbolic import SizeBuilder
 
-_SPELLED_IN_FULL = (str, int, float, Enum, np.dtype, np.generic, fn.Function, type)
+_SPELLED_IN_FULL = (int, type, str, float, Enum, np.generic, fn.Function)
 
 Slot = NewType("Slot", int)
 """The number of a word within a closure."""
@@ -121,30 +121,43 @@ def structural_name(kind: str, structure: object) -> str:
     return f"{kind}_{blake2b(text.encode(errors='backslashreplace'), digest_size=8).hexdigest()}"
 
 
-def _leaves(value: object) -> Iterator[object]:
-    """What a record holds, with marks where its parts begin and end."""
-    if isinstance(value, tuple):
-        parts: Sequence[object] = value
-    elif is_dataclass(value) and not isinstance(value, fn.Function):
-        parts = [getattr(value, field.name) for field in fields(value)]
-    else:
-        yield value
-        return
-    yield type(value).__name__ + "("
-    for part in parts:
-        yield from _leaves(part)
-    yield ")"
+def _leaves(structure: object) -> list[object]:
+    """What a record holds, with the kind and the length of each part before its own parts."""
+    leaves, pending = list[object](), [structure]
+    while pending:
+        value = pending.pop()
+        kind: type = type(value)
+        names = _field_names(kind)
+        if names is None and not isinstance(value, tuple):
+            leaves.append(value)
+            continue
+        parts = value if isinstance(value, tuple) else [getattr(value, x) for x in names or ()]
+        leaves += kind, len(parts)
+        pending += parts
+    return leaves
+
+
+@cache
+def _field_names(kind: type) -> list[str] | None:
+    has_parts = is_dataclass(kind) and kind is not fn.Function
+    return [field.name for field in fields(kind)] if has_parts else None
 
 
 def _spelling(leaf: object) -> str:
     """The text of any other kind of value may leave something out, or hold an address."""
-    if isinstance(leaf, np.ndarray):
-        return f"{leaf.dtype}{leaf.shape}{blake2b(leaf.tobytes()).hexdigest()}"
-    if isinstance(leaf, Expr):
-        return f"{leaf!r}{sorted((x.name, x.bounds) for x in leaf.symbols)}"
     if leaf is None or isinstance(leaf, _SPELLED_IN_FULL):
         return repr(leaf)
+    if isinstance(leaf, Expr | np.dtype):
+        return _slow_spelling(leaf)
+    if isinstance(leaf, np.ndarray):
+        return f"{_spelling(leaf.dtype)}{leaf.shape}{blake2b(leaf.tobytes()).hexdigest()}"
     raise TypeError(f"a {type(leaf).__name__} cannot be part of a unit's name")
+
+
+@lru_cache(maxsize=1 << 10, typed=True)
+def _slow_spelling(leaf: Expr | DType) -> str:
+    symbols = leaf.symbols if isinstance(leaf, Expr) else ()
+    return f"{leaf!r}{sorted((x.name, x.bounds) for x in symbols)}"
 
 
 @record
