@@ -362,6 +362,8 @@ def scan(s, x, shape):
         after = s.node("Add", [s.scaled(carried, 0.5), body(s, row, item)], item)
         outputs = {after: FLOAT, body(s, after, item): FLOAT}
         graph = s.graph(nodes, [s.declare(carried), s.declare(row)], outputs)
+    for output in graph.output:  # ONNX Runtime wants their shapes.
+        output.CopyFrom(s.declare(output.name))
     return s.choose(s.node("Scan", [first, x], item, shape, body=graph, num_scan_inputs=1))
 
 

@@ -41,6 +41,19 @@ def test_a_computed_size_of_0_copies_the_inputs(sizes):
     assert accepted >= 4
 
 
+def test_a_computed_size_may_be_0_in_only_some_trips():
+    model = parse("""(float[a, b] x, int64 trips) => (y)
+        <bool go = {1}, int64[1] open = {-1}, int64[1] zero = {0}> {
+        y = Loop<body = body(int64 i, bool going) => (bool again, float[] total) {
+            again = Identity(going)  end = Unsqueeze(i, zero)  rows = Slice(x, zero, end)
+            count = Shape<end=1>(rows)  shape = Concat<axis=0>(count, open)  cut = Reshape(x, shape)
+            peaks = ReduceMax<keepdims=0>(cut, open)  total = ReduceSum<keepdims=0>(peaks)
+        }>(trips, go)
+    }""")
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert tw.compile(model, cache=False)(x, 3).tolist() == [7, 5, 7]
+
+
 @pytest.mark.parametrize(
     ("sizes", "attributes"), [("a, b, c", ""), ("a, open", ""), ("c, ab", "<allowzero=1>")]
 )

@@ -134,13 +134,19 @@ class Assumptions:
     def is_zero(self, b: Builder, size: Size, claim: str) -> bool:
         return self._decide(b, _is_zero(size), claim)
 
+    def may_happen(self, b: Builder, amount: Size, claim: str) -> bool:
+        """Whether the code must allow for a positive `amount`. Such code serves 0 as well."""
+        return self._decide(b, minimum(amount, 1), claim, serves_both_if=True)
+
     def is_true(self, b: Builder, condition: Node, claim: str) -> bool:
         known = _as_size(condition)
         if known is None:
             (known,) = b.read_sizes(b.cast(condition, I64), signed=False)
         return self._decide(b, known, claim)
 
-    def _decide(self, b: Builder, indicator: Size, claim: str) -> bool:
+    def _decide(
+        self, b: Builder, indicator: Size, claim: str, serves_both_if: bool | None = None
+    ) -> bool:
         """`indicator` is 1 if the claim is true, and else 0."""
         if isinstance(indicator, int):
             return bool(indicator)
@@ -154,7 +160,9 @@ class Assumptions:
                 truth = self.guesses[claim] = not stage(indicator) and bool(estimate(indicator))
             self._decided[indicator] = Condition(claim, truth)
         guard = self._decided[indicator]
-        self._require(b, indicator, int(guard.truth), guard)
+        self.guards[guard] = None
+        if guard.truth != serves_both_if:
+            self._require(b, indicator, int(guard.truth), guard)
         return guard.truth
 
     def _require(self, b: Builder, left: Size, right: Size, guard: Condition) -> None:

@@ -60,8 +60,8 @@ def reshape(b: Builder, node: OnnxNode) -> Node:
         sizes = _resolved_during_run(b, x, meant, {i: sizes[i] for i in coded}, copied)
     else:  # Later sizes would not simplify after `meant`, so only the calls that need it get it.
         claim = f"a computed size of 0 stands for the input's own at node '{node.name}'"
-        copies = meant != plain and node.scope.model.assumed.is_zero(
-            b, 1 - minimum(sum(meant) - sum(plain), _fits(meant, x.type.count)), claim
+        copies = meant != plain and node.scope.model.assumed.may_happen(
+            b, minimum(sum(meant) - sum(plain), _fits(meant, x.type.count)), claim
         )
         sizes = meant if copies else plain
     if -1 in sizes:
