@@ -5,29 +5,35 @@ from functools import partial
 
 import numpy as np
 
+from tilewright.frontends.checkpoints.blocks import FORMATS
 from tilewright.frontends.common.pooling import Pool
 from tilewright.frontends.common.sliding import Slide
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Attention, Conv, Gelu, Silu
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F32, U32
 from tilewright.ir.graph import Node
 from tilewright.ir.program import Program
+from tilewright.ir.scaled import CodedMatMul
 from tilewright.ir.sizes import Symbol
-from tilewright.options import FULL_PRECISION, PRECISIONS
+from tilewright.options import FULL_PRECISION
 
 ITEMS, TOKENS = Symbol("items"), Symbol("tokens")
 
 COLUMNS = (16, 64, 192)
 """Between them they get each width of panel."""
 
+COMMON_TYPES = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")
+"""What the files Q4_0, Q4_K_M and Q8_0 hold."""
+
 
 def samples() -> Iterator[tuple[Program, int]]:
     """Each with a precision."""
     for layers in (_epilogues, _convolutions, _pools):
         yield _program(layers), FULL_PRECISION
-    for precision in PRECISIONS:
+    for precision in (FULL_PRECISION, 16, 8, 4):
         yield _program(_products), precision
+    yield _program(_gguf_products), 8
     for precision in (FULL_PRECISION, 16):
         yield _program(_attention), precision
 
@@ -50,6 +56,13 @@ def _linear(b: Builder, columns: int = 192, depth: int = 384) -> Node:
 
 def _products(b: Builder) -> Iterator[Node]:
     return map(partial(_linear, b), COLUMNS)
+
+
+def _gguf_products(b: Builder) -> Iterator[Node]:
+    for coding in (x.coding for x in FORMATS.values() if x.name in COMMON_TYPES):
+        words = np.arange(192 * 4 * coding.words, dtype=U32).reshape(192, -1)
+        a = b.input(F32, [ITEMS, TOKENS, 4 * coding.span])
+        yield b.emit(CodedMatMul(coding), a, b.constant(words))
 
 
 def _epilogues(b: Builder) -> Iterator[Node]:

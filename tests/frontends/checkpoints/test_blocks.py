@@ -11,6 +11,7 @@ from tests.kernels.scaled import scaled_results
 from tests.kernels.test_precision import IS_X86, formats_of, l2_error
 from tests.native import RUNNABLE, beside_guard_page, lowered
 from tests.support import program_of
+from tests.targets.emulators import cpus_for
 from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.weights import Matrix
 from tilewright.ir.builder import Builder
@@ -18,6 +19,7 @@ from tilewright.ir.dtypes import F16, F32, F64, I64, U8
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.sizes import Symbol
 from tilewright.runtime.model import Model
+from tilewright.shipping.emulation import EmulatedModel
 
 FORMATS = {x.name: x for x in blocks.FORMATS.values()}
 HALVES_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
@@ -110,6 +112,20 @@ def test_each_instruction_takes_each_kind_of_coding(name, target, precision):
     target = vnni_target() if target == "modelled-vnni" else target
     ((computed, meant),) = scaled_results(*assert_exact(name, target, precision))
     assert l2_error(computed, meant) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["neon+dotprod", "neon+dotprod+i8mm", "sme"])
+def test_arm_takes_each_kind_of_coding(target):
+    b, target, rng = Builder(), f"aarch64-{target}-linux", np.random.default_rng(3)
+    x = b.input(F32, (Symbol("m"), 512))
+    matrices = {name: random_matrix(name, 19, 512) for name in ("Q3_K", "Q5_K", "Q8_0", "IQ4_NL")}
+    products = [Matrix(raw, FORMATS[name]).product(b, x) for name, (raw, _) in matrices.items()]
+    model = EmulatedModel(lowered(program_of(b, *products), target, precision=8).executable)
+    signs = rng.choice([-1, 1], (7, 512)).astype(F32)
+    results = model.run({"x0": signs}, cpus_for(target)[0]).values()
+    for actual, (_, weights) in zip(results, matrices.values(), strict=True):
+        assert l2_error(actual, signs.astype(F64) @ weights.T) < 1e-6
 
 
 @pytest.mark.parametrize(
