@@ -3,6 +3,7 @@
 python -m benchmarks.compare [ROW ...] [--set NAME] [--precisions 16 8] [--threads N] [--rounds N]
 
 A row is a model and a shape, such as minilm:1x128. Sizes stay dynamic, and the peers run in f32.
+With a precision of 8, they also run their own int8 models.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import numpy as np
 from benchmarks.charts import speed_against_error
 from benchmarks.feeds import make_feed
 from benchmarks.fetch_models import DEFAULT_FOLDER, fetch
+from benchmarks.int8_peers import int8_model
 from tilewright.frontends import read
 from tilewright.ir.interpreter import interpret
 from tilewright.reports.accuracy import l2_error
@@ -39,6 +41,7 @@ SETS = {
 }
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 OURS = "Tilewright"
+OURS_AT_8 = f"{OURS} at 8"
 
 # Rounding to 8 bits amplifies the last bit of a float, so no two engines agree closely.
 TOLERANCE, QUANTISED_TOLERANCE = 1e-4, 0.1
@@ -51,6 +54,8 @@ class Result(NamedTuple):
     error: float
     """The L2 distance from the first peer's outputs, over their length."""
     first_result: float
+    int8_speed: float | None
+    """Against the faster of the peers' int8 models."""
 
 
 def entrants_of(arguments, feed):
@@ -80,10 +85,16 @@ def measure(row, arguments):
     name, sizes = row.split(":")
     path = fetch(name, arguments.models)
     program = read(path)
-    feed = make_feed(name, program.inputs, tuple(map(int, sizes.split("x"))))
+    shape = tuple(map(int, sizes.split("x")))
+    feed = make_feed(name, program.inputs, shape)
     quantised = any(node.dtype == np.uint8 for node in program.graph.nodes())
     entrants = entrants_of(arguments, feed)
+    for peer in arguments.peers if OURS_AT_8 in entrants and not quantised else ():
+        own = int8_model(peer, name, program.inputs, shape, arguments.models)
+        options = {"own_precision": True} if peer == "openvino" else {}
+        entrants[f"{PEERS[peer]}'s int8"] = Entrant(peer, options, own)
     timings = contest([*entrants.values()], path, feed, arguments.threads, arguments.rounds)
+    int8 = [x for entrant, x in zip(entrants.values(), timings, strict=True) if entrant.path]
     peers = timings[1 : 1 + (1 if arguments.pinned else len(arguments.peers))]
     results = {
         label: Result(
@@ -91,6 +102,7 @@ def measure(row, arguments):
             min(map(timing.speed_against, peers)),
             error_of(timing.outputs, peers[0].outputs, l2_error),
             timing.first_result,
+            min(map(timing.speed_against, int8), default=None),
         )
         for label, timing in zip(entrants, timings, strict=True)
     }
@@ -104,16 +116,20 @@ def measure(row, arguments):
     return results, quantised
 
 
-def show(row, results, is_first):
+def show(row, results, columns):
+    """Returns the table's columns. A row whose own differ starts a new table."""
     cells = {"row": row}
     for label, result in results.items():
         cells[f"{label}, ms"] = f"{result.seconds * 1e3:.1f}"
-        if label.startswith(OURS):
+        if label.startswith(OURS) or label.endswith("int8"):
             cells[f"{label}: speed, error"] = f"{result.speed:.2f}×, {result.error:.0e}"
+        if label == OURS_AT_8 and result.int8_speed:
+            cells["against the faster int8"] = f"{result.int8_speed:.2f}×"
     cells["first result, s"] = " / ".join(f"{x.first_result:.1f}" for x in results.values())
-    if is_first:
-        print("|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
+    if list(cells) != columns:
+        print("\n|", " | ".join(cells), "|\n" + "|---" * len(cells) + "|")
     print("|", " | ".join(cells.values()), "|", flush=True)
+    return list(cells)
 
 
 def main():
@@ -129,10 +145,10 @@ def main():
     parser.add_argument("--target", default="host")
     parser.add_argument("--models", type=Path, default=DEFAULT_FOLDER)
     arguments = parser.parse_args()
-    every, floats = [], []
+    every, floats, columns = [], [], []
     for row in arguments.rows or SETS[arguments.set]:
         results, quantised = measure(row, arguments)
-        show(row, results, not every)
+        columns = show(row, results, columns)
         every.append(results)
         floats += [] if quantised else [results]
     speeds = [results[OURS].speed for results in every]
@@ -146,6 +162,9 @@ def main():
     }
     for label, (error, speed) in points.items():
         print(f"f32 rows, {label}: {speed:.2f}×, worst error {error:.1e}")
+    if speeds := [results[OURS_AT_8].int8_speed for results in floats if OURS_AT_8 in results]:
+        mean = statistics.geometric_mean(speeds)
+        print(f"{OURS_AT_8}, against the faster int8 peer: {mean:.2f}×, lowest {min(speeds):.2f}×")
     if arguments.chart:
         arguments.chart.write_text(speed_against_error(points), "utf-8")
 

@@ -70,6 +70,8 @@ ENGINES: dict[str, Callable[..., Runner]] = {
 class Entrant:
     engine: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    path: Path | None = None
+    """Its own form of the model, such as a quantised one."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ _call: list[Callable[[], Sequence[Array]]] = []
 def _open(entrant: Entrant, path: Path, threads: int, feed: Feed) -> tuple[Sequence[Array], float]:
     start = time.perf_counter()
     try:
-        run = ENGINES[entrant.engine](path, threads, **entrant.options)
+        run = ENGINES[entrant.engine](entrant.path or path, threads, **entrant.options)
         outputs = run(feed)
     except Error:
         raise
