@@ -77,6 +77,8 @@ def _epilogues(b: Builder) -> Iterator[Node]:
     yield from (b.apply(function, biased()) for function in (fn.TANH, fn.SIGMOID))
     yield from (b.add(biased(), other()), b.add(other(), biased()), b.add(other(), _linear(b)))
     yield b.maximum(b.add(biased(), other()), 0)
+    for follow in (lambda x: x, partial(b.emit, Gelu()), lambda x: b.add(x, other())):
+        yield follow(b.add(_weights(b, 192), _linear(b)))  # As some exporters write a bias.
     yield b.add(other(), b.emit(Silu(), biased()))
     x = other()
     gate, up = (b.matmul(x, b.mul(_weights(b, 192, 192), n)) for n in (1, 2))
@@ -86,8 +88,7 @@ def _epilogues(b: Builder) -> Iterator[Node]:
 def _attention(b: Builder) -> Iterator[Node]:
     score = Builder()
     op = Attention(score.finish(score.input(F32, [])), F32)
-    heads = [b.input(F32, [ITEMS, TOKENS, 4, 64]) for _ in range(3)]
-    yield b.emit(op, *(b.transpose(x, (0, 2, 1, 3)) for x in heads))
+    yield b.emit(op, *(b.input(F32, [ITEMS, 4, TOKENS, 64]) for _ in range(3)))
     yield b.matmul(b.input(F32, [ITEMS, TOKENS, 64]), b.input(F32, [ITEMS, 64, 192]))
 
 
@@ -100,7 +101,10 @@ def _convolutions(b: Builder) -> Iterator[Node]:
 
     yield from (convolved(224, 3, *x) for x in ((3, 1), (3, 2), (7, 2)))
     for stride in (1, 2):
-        yield from (convolved(side * stride, 128, 3, stride) for side in (2, 7, 28))
+        for side, inputs in (2, 128), (7, 512), (28, 128), (56, 32), (56, 16):
+            yield convolved(side * stride, inputs, 3, stride)
+        op = Conv((stride,), (1,), (1,), (1,), 1, F32)
+        yield b.emit(op, b.input(F32, [ITEMS, 1024, 256]), _weights(b, 3, 256, 256))
         yield convolved(56, 96, 3, stride, groups=96)
     yield convolved(56, 64, 1, 2)
 
