@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.frontends.checkpoints.decoder import Decoder, Layer, Rotation
 from tilewright.frontends.checkpoints.weights import Matrix, Weights
-from tilewright.frontends.common.heads import Scores, merge_heads, rotate, split_heads
+from tilewright.frontends.common.heads import Scores, merge_heads, rotate
 from tilewright.frontends.signature import Declared, input_types
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
@@ -93,7 +93,8 @@ class _Writer:
         q, k, v = self._heads(name, layer, x)
         if self._family.norms_heads:
             q, k = self._norm(f"{name}.q_norm", q), self._norm(f"{name}.k_norm", k)
-        q, k = (rotate(b, y, *self._cos_and_sin(layer.rotation), False) for y in (q, k))
+        q, k = (rotate(b, y, *self._cos_and_sin(layer.rotation), False, 1) for y in (q, k))
+        q, k, v = (b.move_axis(y, 2, 1) for y in (q, k, v))
         k, v = (b.concat([next(self._past), y], 2) for y in (k, v))
         self.present += k, v
         reach = layer.window - 1 if layer.window and layer.window < decoder.context else -1
@@ -104,7 +105,7 @@ class _Writer:
         return self._linear(f"{name}.o_proj", merge_heads(b, scores.weigh(v)), decoder.width)
 
     def _heads(self, name: str, layer: Layer, x: Node) -> list[Node]:
-        """Q, K and V."""
+        """Q, K and V, as `[batch, length, heads, size]`."""
         decoder, pairs = self._decoder, len(layer.rotation.frequencies)
         counts, size = [decoder.heads, decoder.key_heads, decoder.key_heads], decoder.head_size
         expect(0 < 2 * pairs <= size, f"{2 * pairs} elements of a head of {size} cannot be rotated")
@@ -117,7 +118,8 @@ class _Writer:
                 self._linear(f"{name}.{part}_proj", x, n * size, order)
                 for part, n, order in zip("qkv", counts, orders, strict=True)
             ]
-        return [split_heads(self._at(name), y, n) for y, n in zip(parts, counts, strict=True)]
+        b, tokens = self._at(name), x.shape[:2]
+        return [b.reshape(y, (*tokens, n, size)) for y, n in zip(parts, counts, strict=True)]
 
     def _cos_and_sin(self, rotation: Rotation) -> tuple[Node, Node]:
         if rotation not in self._angles:

@@ -41,8 +41,11 @@ def after_past(b: Builder, past: Node | None, x: Node) -> Node:
     return b.concat([past, x], 2) if past else x
 
 
-def rotate(b: Builder, x: Node, cos: Node, sin: Node, interleaved: bool) -> Node:
-    """Turns the first pairs of each head, by angles that are `[batch, length, pairs]`."""
+def rotate(b: Builder, x: Node, cos: Node, sin: Node, interleaved: bool, along: int = 2) -> Node:
+    """Turns the first pairs of each head, by angles that are `[batch, length, pairs]`.
+
+    `along` is the axis of `x` that has the length.
+    """
     expect(cos.rank == 3, f"the angles are {cos.type}, not [batch, length, pairs]")
     pairs = cos.shape[-1]
     b.require_at_most(2 * pairs, x.shape[-1], "<0> elements of a head of <1> are to be rotated")
@@ -54,7 +57,7 @@ def rotate(b: Builder, x: Node, cos: Node, sin: Node, interleaved: bool) -> Node
             doubled = b.broadcast(table, (*cos.shape, 2), [0, 1, 2])
         else:
             doubled = b.broadcast(table, (*cos.shape[:2], 2, pairs), [0, 1, 3])
-        return b.broadcast(b.reshape(doubled, (*cos.shape[:2], 2 * pairs)), turned.shape, [0, 2, 3])
+        return b.broadcast(b.reshape(doubled, (*cos.shape[:2], 2 * pairs)), turned.shape, [0, along, 3])
 
     op = composites.Rotary(3, interleaved)
     turned = b.emit(op, turned, for_each_element(cos), for_each_element(sin))
