@@ -111,7 +111,9 @@ def test_an_unknown_tokenizer_is_refused_by_name():
 def test_smollm2s_tokens_are_those_of_its_own_tokenizer():
     from huggingface_hub import hf_hub_download
 
-    own = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    own = Tokenizer.from_file(
+        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    )
     tokens = list(map(own.id_to_token, range(own.get_vocab_size())))
     kinds = [1 + 2 * (i < len(own.get_added_tokens_decoder())) for i in range(len(tokens))]
     merges = list(map(" ".join, json.loads(own.to_str())["model"]["merges"]))

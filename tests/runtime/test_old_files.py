@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.support import assert_close
 from tilewright.runtime import cpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the files hold code for Linux")
@@ -29,17 +30,17 @@ def test_an_old_pickled_model_runs(path):
     assert_works(pickle.loads(path.read_bytes()))
 
 
-@each_file(".session.pickle")
+@each_file(".session.pickle", version="[13]")
 def test_an_old_pickled_session_runs(path):
     session = pickle.loads(path.read_bytes())
     assert session.run(["y"], {"ids": np.array([2, 0])})[0].tolist() == [[11, 12], [3, 4]]
-    assert session.get_modelmeta().custom_metadata_map == {"made": "version 1"}
+    assert session.get_modelmeta().custom_metadata_map == {"made": f"version {path.name[8]}"}
     assert session.get_providers() == ["CPUExecutionProvider"]
     assert session.get_session_options().intra_op_num_threads == 2
     assert session.get_session_options().get_session_config_entry("key") == "value"
 
 
-@each_file(".tw", version="2-guard")
+@each_file(".tw", version="[23]-guard")
 def test_a_file_whose_code_tests_a_guard(path):
     """It squeezes the positions of what is not zero. It has code for one of them, and for more."""
     model = tw.load(path)
@@ -49,7 +50,7 @@ def test_a_file_whose_code_tests_a_guard(path):
         model([[1]])
 
 
-@each_file(".[tm]*", version=2)
+@each_file(".[tm]*", version="[23]")
 def test_a_file_with_state_strings_and_a_variant(path):
     """It sums all that it has seen, times a gain. For x86-64 it has the variant that takes one."""
     model = tw.load(path) if path.suffix == ".tw" else pickle.loads(path.read_bytes())
@@ -78,6 +79,15 @@ def test_a_file_with_a_cache_in_16_bits_and_one_that_a_branch_keeps(path):
     assert step(other, np.ones((2, 300)))[1] == [3, 4, 48, 64, *[16] * 300]
     assert (stream.length, other.length) == (2, 302)
     assert step(model.stream(), [[0], [0], [1]], **stream.state())[2] == [1, 2, 16, 112, 16]
+
+
+@each_file(".tw", version="3-winograd")
+def test_a_file_whose_transformed_filters_are_worked_out_on_load(path):
+    w = np.sin(np.arange(32 * 32 * 9) ** 2).reshape(32, 32, 3, 3)
+    x = np.random.default_rng(0).standard_normal((1, 32, 18, 18), np.float32)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(2, 3))
+    expected = np.einsum("nchwij,ocij->nohw", windows, w)
+    assert_close(tw.load(path)(x), expected.astype(np.float32), 1e-4)
 
 
 def assert_works(model):

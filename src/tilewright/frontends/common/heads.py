@@ -57,7 +57,9 @@ def rotate(b: Builder, x: Node, cos: Node, sin: Node, interleaved: bool, along: 
             doubled = b.broadcast(table, (*cos.shape, 2), [0, 1, 2])
         else:
             doubled = b.broadcast(table, (*cos.shape[:2], 2, pairs), [0, 1, 3])
-        return b.broadcast(b.reshape(doubled, (*cos.shape[:2], 2 * pairs)), turned.shape, [0, along, 3])
+        return b.broadcast(
+            b.reshape(doubled, (*cos.shape[:2], 2 * pairs)), turned.shape, [0, along, 3]
+        )
 
     op = composites.Rotary(3, interleaved)
     turned = b.emit(op, turned, for_each_element(cos), for_each_element(sin))
