@@ -50,7 +50,7 @@ def depth_of(name):
 def tied(name, raw):
     b, format = Builder(), FORMATS[name]
     x, ids = b.input(F32, (Symbol("m"), format.depth(raw))), b.input(I64, (2, Symbol("n")))
-    matrix = Matrix(raw, format)
+    matrix = Matrix.of_blocks(raw, format)
     return program_of(b, matrix.product(b, x), matrix.rows(b, ids))
 
 
@@ -61,7 +61,7 @@ def test_any_bytes_mean_what_they_do_to_gguf(number):
     raw, expected = random_matrix(format.name, 500, depth_of(format.name), tame=False)
     feed = {"x0": expected[:0], "x1": np.arange(500).reshape(2, -1)}
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(format.decoded(raw), expected)
+        np.testing.assert_array_equal(Matrix.of_blocks(raw, format).floats(), expected)
         rows = interpret(tied(format.name, raw), feed)["y1"]
     np.testing.assert_array_equal(rows.reshape(expected.shape), expected)
     assert format.words(raw).nbytes <= 1.09 * raw.nbytes
@@ -120,7 +120,9 @@ def test_arm_takes_each_kind_of_coding(target):
     b, target, rng = Builder(), f"aarch64-{target}-linux", np.random.default_rng(3)
     x = b.input(F32, (Symbol("m"), 512))
     matrices = {name: random_matrix(name, 19, 512) for name in ("Q3_K", "Q5_K", "Q8_0", "IQ4_NL")}
-    products = [Matrix(raw, FORMATS[name]).product(b, x) for name, (raw, _) in matrices.items()]
+    products = [
+        Matrix.of_blocks(raw, FORMATS[name]).product(b, x) for name, (raw, _) in matrices.items()
+    ]
     model = EmulatedModel(lowered(program_of(b, *products), target, precision=8).executable)
     signs = rng.choice([-1, 1], (7, 512)).astype(F32)
     results = model.run({"x0": signs}, cpus_for(target)[0]).values()

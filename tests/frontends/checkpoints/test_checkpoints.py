@@ -67,6 +67,12 @@ def test_types_and_shards(dtype, shards, tmp_path):
     )
 
 
+def test_large_matrices_are_read_ahead(tmp_path):
+    weights = llama_weights(2000)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"][::-1].copy()
+    assert_close(interpreted(write_folder(tmp_path, weights)), llama_logits(weights, IDS))
+
+
 def test_only_the_last_logits_are_computed_and_no_cache_is_copied(tmp_path):
     report = tw.explain(write_gguf(tmp_path / "m.gguf", WEIGHTS), **LAST)
     assert report.raised == {"attention": 2, "rms_norm": 5, "rotary": 4, "silu": 2}
@@ -100,13 +106,13 @@ def test_the_cache_tells_apart_models_whose_first_shards_are_the_same(tmp_path):
 
 @pytest.mark.parametrize("size", [0, 1 << 20])
 def test_a_file_that_is_overwritten_while_it_is_read(size, tmp_path, monkeypatch):
-    path, vector = write_gguf(tmp_path / "m.gguf", WEIGHTS), Weights.vector
+    path, loading = write_gguf(tmp_path / "m.gguf", llama_weights(2000)), Weights.loading
 
     def overwrite_first(*arguments):
         path.write_bytes(bytes(size))
-        return vector(*arguments)
+        return loading(*arguments)
 
-    monkeypatch.setattr(Weights, "vector", overwrite_first)
+    monkeypatch.setattr(Weights, "loading", overwrite_first)
     with pytest.raises(tw.Error, match=r"'m\.gguf' changed while it was being read"):
         tw.compile(path)
 

@@ -21,7 +21,9 @@ from tilewright.options import Options
 def read(source: Path, options: Options) -> Program:
     files = Files(source)
     with located(str(source)):
-        program = write_graph(*_open(source, files), options.shapes)
+        decoder, weights = _open(source, files)
+        with weights.loading():
+            program = write_graph(decoder, weights, options.shapes)
     program.data_files = files.further
     return with_outputs(program, replace(options, state=options.state or "auto"))
 

@@ -56,9 +56,6 @@ class Format:
             words[first : first + step] = joined.reshape(len(part), -1)
         return words
 
-    def decoded(self, raw: Array) -> Array:
-        return self.coding.decode(self.words(raw)[..., None])[:, : self.depth(raw), 0]
-
 
 def _spread(data: Array, bits: int, run: int) -> Array:
     """Each `run` bytes give that many values from their lowest bits, then from the next."""

@@ -87,9 +87,12 @@ class _Header:
 
     def take(self, count: int) -> bytes:
         if count > self._left or len(data := self._file.read(count)) < count:
-            raise Error(f"it is cut short or damaged: its header goes past its {self.size} bytes")
+            raise self._overrun()
         self._left -= count
         return data
+
+    def _overrun(self) -> Error:
+        return Error(f"it is cut short or damaged: its header goes past its {self.size} bytes")
 
     def number(self, layout: struct.Struct) -> int:
         return int(layout.unpack(self.take(layout.size))[0])
@@ -102,15 +105,28 @@ class _Header:
         return count
 
     def string(self) -> str:
-        return self.take(self.number(_U64)).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so this loop calls no method of ours."""
+        read, left, width, strings = self._file.read, self._left, _U64.size, []
+        for _ in range(count):
+            length = int.from_bytes(read(width), "little")
+            if (left := left - width - length) < 0:
+                raise self._overrun()
+            strings.append(read(length).decode("utf-8", "replace"))
+        self._left = left
+        return strings
 
     def value(self, type: int) -> Any:
         if type == _STRING:
             return self.string()
         if type != _ARRAY:
             return self._numbers(type, 1)[0]
-        if (inner := self.number(_U32)) in (_STRING, _ARRAY):
-            return [self.value(inner) for _ in range(self.count("items"))]
+        if (inner := self.number(_U32)) == _STRING:
+            return self._strings(self.count("strings"))
+        if inner == _ARRAY:
+            return [self.value(inner) for _ in range(self.count("arrays"))]
         return self._numbers(inner, self.number(_U64))
 
     def _numbers(self, type: int, count: int) -> list[Any]:

@@ -1,9 +1,10 @@
 """A checkpoint's tensors: where they lie, and the nodes that use them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,16 +14,18 @@ from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.files import Files
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, U8, Array, DType
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.scaled import CodedMatMul, Decode
 from tilewright.records import record
 from tilewright.runtime.memory import weights_buffer
+from tilewright.runtime.threads import usable_cpus
 
 _LARGE_TENSOR = 1 << 17
 """It stays out of the C library's heap, which keeps what is freed within it."""
 
 
-@record
+@record(eq=False)
 class Stored:
     """A tensor in a file. Blocks run along its last axis."""
 
@@ -50,30 +53,34 @@ def require_within(tensors: list[Stored], size: int) -> None:
 
 @record(eq=False)
 class Matrix:
-    """It has a row for each output: of floats, or of the bytes of blocks."""
+    """It has a row of `depth` weights for each output: floats, or the words of a coding."""
 
     data: Array
-    format: blocks.Format | None
+    depth: int
+    coding: Coding | None = None
 
-    @cached_property
-    def _words(self) -> Array:
-        """A tied embedding needs them twice."""
-        assert self.format
-        return self.format.words(self.data)
+    @classmethod
+    def of_blocks(cls, raw: Array, format: blocks.Format) -> Self:
+        return cls(format.words(raw), format.depth(raw), format.coding)
 
     def part(self, rows: slice | Array) -> Self:
         return replace(self, data=self.data[rows])
 
+    def floats(self) -> Array:
+        if self.coding:
+            return self.coding.decode(self.data[..., None])[:, : self.depth, 0]
+        return self.data.astype(F32)
+
     def product(self, b: Builder, x: Node) -> Node:
-        if self.format:
-            return b.emit(CodedMatMul(self.format.coding), x, b.constant(self._words))
+        if self.coding:
+            return b.emit(CodedMatMul(self.coding), x, b.constant(self.data))
         return b.matmul(x, b.cast(b.constant(self.data.T), F32))
 
     def rows(self, b: Builder, indices: Node) -> Node:
-        if self.format:
-            rows = b.emit(Decode(self.format.coding), b.take(b.constant(self._words), indices, 0))
-            return b.slice(rows, indices.rank, 0, self.format.depth(self.data))
-        return b.cast(b.take(b.constant(self.data), indices, 0), F32)
+        rows = b.take(b.constant(self.data), indices, 0)
+        if self.coding:
+            return b.slice(b.emit(Decode(self.coding), rows), indices.rank, 0, self.depth)
+        return b.cast(rows, F32)
 
 
 class Weights:
@@ -84,6 +91,18 @@ class Weights:
     ) -> None:
         self._files, self._tensors, self._rename = files, tensors, rename
         self._unused = dict.fromkeys(tensors)
+        self._ahead: dict[Stored, Future[Matrix]] = {}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Meanwhile every core reads matrices and recodes their blocks, which releases the GIL."""
+        pool = ThreadPoolExecutor(usable_cpus(), "tilewright-read")
+        try:
+            large = (x for x in self._tensors.values() if x.nbytes >= _LARGE_TENSOR)
+            self._ahead = {x: pool.submit(self._load, x) for x in large}
+            yield
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def __contains__(self, name: str) -> bool:
         return self._rename(name) in self._tensors
@@ -93,11 +112,10 @@ class Weights:
 
     def matrix(self, name: str, rows: int | None, columns: int) -> Matrix:
         stored = self._find(name)
-        return self._read(stored, (*(stored.shape[:1] if rows is None else [rows]), columns))
+        return self._take(stored, (*(stored.shape[:1] if rows is None else [rows]), columns))
 
     def vector(self, name: str, size: int) -> Array:
-        row = self._read(self._find(name), (size,))
-        return np.asarray((row.format.decoded(row.data) if row.format else row.data)[0], F32)
+        return self._take(self._find(name), (size,)).floats().ravel()
 
     def refuse_unused(self) -> None:
         """A model would answer wrongly without them."""
@@ -110,15 +128,18 @@ class Weights:
         self._unused.pop(self._rename(name), None)
         return self._tensors[self._rename(name)]
 
-    def _read(self, stored: Stored, shape: tuple[int, ...]) -> Matrix:
+    def _take(self, stored: Stored, shape: tuple[int, ...]) -> Matrix:
         problem = f"has shape {list(stored.shape)}, and its settings need {list(shape)}"
         expect(stored.shape == shape and 0 not in shape, f"tensor {stored.name!r} {problem}")
-        nbytes = stored.nbytes
+        return self._ahead.pop(stored).result() if stored in self._ahead else self._load(stored)
+
+    def _load(self, stored: Stored) -> Matrix:
+        nbytes, (*rows, depth) = stored.nbytes, stored.shape
         data = weights_buffer(nbytes) if nbytes >= _LARGE_TENSOR else np.empty(nbytes, U8)
         with self._files.open(stored.file) as file:
             file.seek(stored.start)
             file.readinto(data.data)
-        rows = data.reshape(math.prod(shape[:-1]), -1)
+        data = data.reshape(math.prod(rows), -1)
         if isinstance(stored.type, blocks.Format):
-            return Matrix(rows, stored.type)
-        return Matrix(rows.view(stored.type), None)
+            return Matrix.of_blocks(data, stored.type)
+        return Matrix(data.view(stored.type), depth)
