@@ -200,6 +200,9 @@ class Captures:
             return size
         return self.size(size) if bounds(size)[0] >= 0 else self.signed(size)
 
+    def unless_one(self, size: Size) -> Size:
+        return 1 if size == 1 else self.size(size)
+
     def closure(self, closure: Closure) -> Slot:
         slot = self.word(0)
         self._closures[slot] = closure

@@ -94,7 +94,7 @@ class Epilogue:
         result: Matrix,
         width: Size,
         area: Size,
-        row_step: int = 1,
+        row_step: Size = 1,
         in_place: bool = False,
     ) -> Closure:
         """For blocks of `result` of up to `area` elements, which start at multiples of `width`.
@@ -122,8 +122,8 @@ class Epilogue:
                 room = keep.size(site.reserve(node.dtype, area)) if node in swapped else None
                 outputs.append(_Output(steps[node], *place, room))
         columns = Alignment.of(result.columns, width, site.target.lanes(F32))
-        count = len(self.products)
-        return keep.close(Finish(tracer.formula, count, dtype, columns, row_step, (*outputs,)))
+        count, step = len(self.products), keep.unless_one(row_step)
+        return keep.close(Finish(tracer.formula, count, dtype, columns, step, (*outputs,)))
 
 
 @record
@@ -143,7 +143,7 @@ class Finish(Sink):
     """They are the first steps of the formula."""
     dtype: DType
     columns: Alignment
-    row_step: int
+    row_step: Size
     outputs: tuple[_Output, ...]
 
     def define(self, frame: Frame, arguments: Values) -> None:

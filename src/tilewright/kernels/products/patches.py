@@ -31,18 +31,23 @@ FEW_CHANNELS = 32
 """Copying so few takes a third longer unless their number is fixed, so that it can be unrolled."""
 
 
-def patches_source(staging: Staging, patches: Patches, padded: Node) -> Block:
-    """An item is a group."""
+def patches_source(
+    staging: Staging, patches: Patches, padded: Node, is_rare: bool = False
+) -> Block:
+    """An item is a group. For one that `is_rare`, no code is specialised."""
     keep, inputs = Captures(), padded.shape[-1] // patches.groups
     length = product(patches.window) * inputs
-    is_plain = patches.groups == patches.dilations[-1] == 1
+    is_plain = not is_rare and patches.groups == patches.dilations[-1] == 1
     is_dense = is_plain and dense_input(without_padding(padded)) is not None
-    is_few = known_le(inputs, FEW_CHANNELS)
+    is_few = not is_rare and is_dense and known_le(inputs, FEW_CHANNELS)
     if is_few and isinstance(length, int) and length <= ints([staging.row])[0]:
         staging = replace(staging, alignment=Alignment(1, 1, length))
+    windows = sliding(keep, patches)
+    if is_few:
+        windows = replace(windows, window=tuple(map(keep.unless_fixed, patches.window)))
     routine = StagedPatches(
         Image.of(staging.site, keep, padded),
-        sliding(keep, patches),
+        windows,
         keep.unless_fixed(inputs) if is_few else keep.size(inputs),
         is_dense,
         staging.depth(keep, length),

@@ -77,7 +77,8 @@ class _Layer:
         self.grid = tuple(map(Tiling.count, op.axes, node.shape[1:-1]))
 
     def _grid(self, keep: Captures) -> _Grid:
-        return _Grid(self.op.axes, tuple(map(keep.size, self.grid)))
+        axes = (replace(x, dilation=keep.unless_one(x.dilation)) for x in self.op.axes)
+        return _Grid(tuple(axes), tuple(map(keep.size, self.grid)))
 
     def tiles(self, cuts: Cuts) -> Block:
         keep, row = Captures(), minimum(self.inputs, cuts.depth.size)
@@ -115,7 +116,7 @@ class _Layer:
         plan, rows = replace(self.plan, depth=ints([length])[0]), self.op.axes[-1].tile
         patches = Patches(**self.op.windows(self.image.shape).attributes(), groups=1)
         staging = Staging(site, plan, rows, length, Alignment(1, 1))
-        a = patches_source(staging, patches, self.image)
+        a = patches_source(staging, patches, self.image, is_rare=True)
         closures = a.source, multiplier(site, plan, a, Block(()), rows)
         taps = keep.word(site.inputs[self.taps])
         routine = SumDirectly(taps, keep.size(length), *map(keep.closure, closures))

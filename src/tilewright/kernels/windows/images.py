@@ -10,7 +10,7 @@ from tilewright.ir.access import only_reshapes, through_views
 from tilewright.ir.dtypes import I64, U64, DType, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten
-from tilewright.ir.sizes import Shape, Size, ceil_div, round_up
+from tilewright.ir.sizes import Shape, Size, ceil_div, ints, round_up
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.formulas import ANY_LENGTH, Formula, Tracer, at_index, formula_of
 from tilewright.kernels.launches import CallSite
@@ -114,7 +114,7 @@ class Pixels:
             channels[1], lambda c: store(self.fill, self.blank, channels[0] + c, dtype)
         )
 
-    def locate(self, table: Value, first: Index, step: int, count: Size) -> None:
+    def locate(self, table: Value, first: Index, step: Size, count: Size) -> None:
         """Lists the addresses of pixels along a line of the padded image, from `first` on.
 
         Padding is the blank pixel. With such an *indirection table*, no read needs a test.
@@ -133,6 +133,7 @@ def listed(frame: Frame, table: Value, place: Size, channel: Size, dtype: DType)
 
 
 def sliding(keep: Captures, windows: ops.Windows) -> ops.Windows:
-    """The same windows in a routine's terms."""
-    counts, window = map(keep.size, windows.counts), map(keep.unless_fixed, windows.window)
-    return ops.Windows(1, tuple(counts), tuple(window), windows.strides, windows.dilations)
+    """The same windows in a routine's terms, in which even the strides are symbols."""
+    sizes = windows.counts, windows.window, windows.strides, windows.dilations
+    counts, window, strides, dilations = (tuple(map(keep.size, x)) for x in sizes)
+    return ops.Windows(1, counts, window, ints(strides), ints(dilations))
