@@ -62,8 +62,9 @@ class MixAndPack(Pack):
         return super().infer(TensorType(x.dtype, (count, x.shape[0] // runs, x.shape[1])))
 
     def fill(self, packed: Array, x: Array) -> None:
-        plain = Pack(self.width).evaluate(x)
-        derived.mix(self.matrix, len(plain), plain.ravel(), packed.ravel())
+        plain, width = Pack(self.width), self.width
+        for i in range(packed.shape[1]):
+            derived.mix(self.matrix, plain.evaluate(x[:, i * width : (i + 1) * width]), packed[:, i])
 
 
 @record

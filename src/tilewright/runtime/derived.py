@@ -1,11 +1,15 @@
 """Constants that a file leaves out, since loading can work them out from smaller ones."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.records import record
 from tilewright.runtime.memory import Bytes, weights_buffer
 
 Matrix = tuple[tuple[float, ...], ...]
+
+_AT_ONCE = 512
+"""So many sums stay in the cache, and take no threads."""
 
 
 @record
@@ -24,16 +28,15 @@ class Mixture:
     def of(self, source: Bytes) -> Bytes:
         rows, columns = np.shape(self.matrix)
         mixed = weights_buffer(source.size // columns * rows)
-        mix(self.matrix, self.panels, source, mixed)
+        to = mixed.view(np.float32).reshape(rows, self.panels, -1)
+        for i, panel in enumerate(source.view(np.float32).reshape(self.panels, -1)):
+            mix(self.matrix, panel, to[:, i])
         return mixed
 
 
-def mix(matrix: Matrix, panels: int, source: Bytes, to: Bytes) -> None:
+def mix(matrix: Matrix, panel: NDArray[np.float32], to: NDArray[np.float32]) -> None:
     """In f64, so that every machine rounds the same sums."""
     factors = np.array(matrix)
-    mixed = to.view(np.float32).reshape(len(factors), panels, -1)
-    parts = source.view(np.float32).reshape(panels, factors.shape[1], -1)
-    step = 1024  # It keeps the sums in the cache.
-    for panel, part in enumerate(parts):
-        for start in range(0, part.shape[1], step):
-            mixed[:, panel, start : start + step] = factors @ part[:, start : start + step]
+    runs, sums = panel.reshape(factors.shape[1], -1), to.reshape(len(factors), -1)
+    for start in range(0, runs.shape[1], _AT_ONCE):
+        sums[:, start : start + _AT_ONCE] = factors @ runs[:, start : start + _AT_ONCE]
