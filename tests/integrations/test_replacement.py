@@ -84,6 +84,11 @@ def main(folder):
     shared, owned = {"mapped": True}, {"mapped": False}
     assert calls == [(16, ours, shared), (8, ours, shared), (32, "host", owned)]
 
+    tw.replace_onnxruntime(precision={"in another model": 8})
+    assert Subclass().doubled().tolist() == [2, 4]
+    with pytest.raises(tw.Error, match="no node or module matches"):
+        InferenceSession(MODEL, precision={"in another model": 8})
+
 
 def test_every_way_of_opening_a_session_is_replaced(tmp_path):
     subprocess.run([sys.executable, __file__, tmp_path], check=True)

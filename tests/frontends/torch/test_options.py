@@ -66,6 +66,21 @@ def test_precision_reaches_the_compiler(programs, monkeypatch, x):
     assert seen == [8, 16]
 
 
+def test_precision_goes_by_the_paths_of_modules(programs):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleList(nn.Sequential(nn.Linear(64, 32)) for _ in range(2))
+
+        def forward(self, x):
+            return [head(x) for head in self.heads]
+
+    net, x = Net(), torch.randn(8, 64)
+    results = frozen(net, precision={"heads.1": 8, "of.another.graph": 16})(x)
+    wide, narrow = ((a - b).norm() / b.norm() for a, b in zip(results, net(x), strict=True))
+    assert wide < 1e-6 and 1e-3 < narrow < 3e-2
+
+
 def recalibrate(block):
     block.train()(torch.randn(9, 4))
     block.eval()
