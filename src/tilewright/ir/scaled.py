@@ -100,7 +100,7 @@ class CodedMatMul(Composite):
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
         a, words = operands
-        weights = b.slice(b.emit(Decode(self.coding), words), 1, 0, a.shape[-1])
+        weights = b.slice(Decode(self.coding).decompose(b, words), 1, 0, a.shape[-1])
         return b.matmul(a, b.transpose(weights, (1, 0)), F32)
 
 

@@ -145,6 +145,14 @@ def test_narrow_codes_go_to_the_instruction_for_bytes(target, name, format, inst
     assert re.search(instruction, compiled.assembly)
 
 
+def test_the_minimal_pipeline_decodes_with_primitives():
+    raw, weights = random_matrix("Q4_0", 5, 96)
+    model = Model(lowered(tied("Q4_0", raw), optimize=False).executable)
+    product, rows = model(np.eye(96, dtype=F32), np.array([[4], [2]]))
+    np.testing.assert_array_equal(product, weights.T)
+    np.testing.assert_array_equal(rows[:, 0], weights[[4, 2]])
+
+
 def test_precision_narrows_only_what_is_wider_than_it_asks():
     weights = np.random.default_rng(2).standard_normal((32, 224)).astype(F32)
     raw = gguf.quantize(weights, gguf.GGMLQuantizationType.Q8_0)
