@@ -14,7 +14,7 @@ from tilewright.options import Options
 from tilewright.progress import LOGGER, compiling
 from tilewright.runtime import cpu
 from tilewright.runtime.executable import Compilation, Executable
-from tilewright.runtime.guards import Call, Guard
+from tilewright.runtime.guards import Guard, Request
 
 if TYPE_CHECKING:
     from tilewright.frontends.onnx import Reader
@@ -106,7 +106,7 @@ class VariantBuilder:
         reader = self._open()
         return Compilation((), reader.declared_interface(), reader.metadata, reason)
 
-    def __call__(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Executable:
+    def __call__(self, call: Request, tried: Sequence[tuple[Executable, Guard]]) -> Executable:
         program = self._program(call, tried)
         reason = f"its code assumes that {tried[0][1]}" if tried else "it has no code yet"
         LOGGER.info("a call needs a variant of %s, as %s", self._label, reason)
@@ -128,7 +128,7 @@ class VariantBuilder:
         settings = f"{settings_of(self._options)} {program.guards}"
         return self._cache.find_by_fingerprint(self._fingerprint, settings, subject, compile)
 
-    def _program(self, call: Call, tried: Sequence[tuple[Executable, Guard]]) -> Program:
+    def _program(self, call: Request, tried: Sequence[tuple[Executable, Guard]]) -> Program:
         failures = [(executable.guards, failed) for executable, failed in tried]
         arrays = call.arrays.values()
         seen = tuple((x.shape, x.nbytes <= SMALL_INPUT and x.tobytes()) for x in arrays)

@@ -24,7 +24,7 @@ def layer(b, x, columns, seed=0):
 
 def work_of(compiled):
     steps = (x for x in compiled.schedule.steps if isinstance(x, s.Work))
-    return [x.kernel.kind if isinstance(x, s.Launch) else type(x).__name__ for x in steps]
+    return [x.kernel.kind if isinstance(x, s.RunKernel) else type(x).__name__ for x in steps]
 
 
 def is_in_place(launch):

@@ -8,7 +8,7 @@ from tests.support import program_of
 from tilewright.ir import dtypes
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Attention, Guard
+from tilewright.ir.composites import Attention, Zeroing
 from tilewright.ir.dtypes import BOOL, F32
 from tilewright.ir.sizes import Symbol, substitute
 from tilewright.runtime.model import Model
@@ -21,7 +21,7 @@ SIZES = [
 LOWEST = float(np.finfo(F32).min)
 
 
-def attend(b, q, k, v, mask=None, guard=Guard.NONE, fill=LOWEST):
+def attend(b, q, k, v, mask=None, guard=Zeroing.NONE, fill=LOWEST):
     s = Builder()
     score = s.mul(s.input(q.dtype, []), 0.25)
     extras = []
@@ -78,14 +78,14 @@ def test_memory_grows_linearly():
 @pytest.mark.parametrize(
     ("guard", "fill", "q", "expected"),
     [
-        (Guard.NONE, -np.inf, 1, np.nan),
-        (Guard.NONE, LOWEST, 1, 99.5),
-        (Guard.NAN, -np.inf, 1, 0),
-        (Guard.MASKED_ROW, -np.inf, 1, 0),
-        (Guard.NONE, None, np.nan, np.nan),
-        (Guard.NAN, None, np.nan, 0),
-        (Guard.MASKED_ROW, None, np.nan, np.nan),
-        (Guard.NONE, None, -800, 99.5),
+        (Zeroing.NONE, -np.inf, 1, np.nan),
+        (Zeroing.NONE, LOWEST, 1, 99.5),
+        (Zeroing.NAN, -np.inf, 1, 0),
+        (Zeroing.MASKED_ROW, -np.inf, 1, 0),
+        (Zeroing.NONE, None, np.nan, np.nan),
+        (Zeroing.NAN, None, np.nan, 0),
+        (Zeroing.MASKED_ROW, None, np.nan, np.nan),
+        (Zeroing.NONE, None, -800, 99.5),
     ],
 )
 def test_rows_without_a_winner(guard, fill, q, expected, queries):

@@ -18,7 +18,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32
-from tilewright.kernels import pointwise, vector_math
+from tilewright.kernels.scalars import pointwise, vector_math
 from tilewright.passes import raising, simplify
 from tilewright.passes.context import Context
 from tilewright.reports.check import check, relative_error

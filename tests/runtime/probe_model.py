@@ -15,10 +15,10 @@ from tilewright.runtimegen.language import (
     Int32,
     Pointer,
     Ref,
-    Unit,
+    Runtime,
     local,
     routine,
-    write_unit,
+    write_runtime,
 )
 from tilewright.vector.ir import POINTER, STATUS
 
@@ -110,6 +110,6 @@ def entry(
 
 
 def llvm_text(takes_block=False):
-    unit = Unit("any", "any")
-    entry.export(unit, "probe", takes_block=takes_block)
-    return write_unit(unit)
+    runtime = Runtime("any", "any")
+    entry.export(runtime, "probe", takes_block=takes_block)
+    return write_runtime(runtime)

@@ -102,7 +102,7 @@ class _Planner:
         )
         match op:
             case ops.Kernel():
-                yield s.Launch(node, operands, results)
+                yield s.RunKernel(node, operands, results)
             case ops.BindSize():
                 yield s.BindSize(node, operands, results)
             case ops.Seed():

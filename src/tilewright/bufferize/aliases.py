@@ -6,9 +6,9 @@ from tilewright.bufferize.schedule import Rows
 from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.sizes import Size, product
 from tilewright.passes.assemble import PartWriters, owner
+from tilewright.plans.kernels import LoopKernel
 from tilewright.records import record
 
 

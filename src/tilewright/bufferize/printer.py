@@ -35,7 +35,7 @@ class _Printer:
                 yield f"release {self._home(buffer)}"
             case s.Work(node, operands, results):
                 name = "copy" if isinstance(step, s.Copy) else node.op.name
-                name = f"launch {step.kernel.kind}" if isinstance(step, s.Launch) else name
+                name = f"launch {step.kernel.kind}" if isinstance(step, s.RunKernel) else name
                 made = filter(None, [self._tensors(results), *map(str, node.op.binds)])
                 yield f"{name}({self._tensors(operands)}) -> {', '.join(made)}"
         for region in step.regions if isinstance(step, s.Control) else ():

@@ -117,7 +117,7 @@ class Work:
     results: tuple[Tensor, ...]
 
 
-class Launch(Work):
+class RunKernel(Work):
     @property
     def kernel(self) -> ops.Kernel:
         assert isinstance(self.node.op, ops.Kernel)
@@ -166,10 +166,10 @@ class Schedule:
     binds: frozenset[Symbol]
     """The sizes that are not known when it starts."""
 
-    def launches(self) -> Iterator[Launch]:
+    def launches(self) -> Iterator[RunKernel]:
         """Those of its regions too, in the order of the launches' numbers."""
         for step in self.steps:
-            if isinstance(step, Launch):
+            if isinstance(step, RunKernel):
                 yield step
             for region in step.regions if isinstance(step, Control) else ():
                 yield from region.launches()

@@ -117,7 +117,7 @@ def _reshaped(node: Node) -> Node:
 
 def _reads_in_step(step: s.Work, position: int) -> bool:
     """Whether the kernel reads each element of an operand just where it writes one."""
-    if not isinstance(step, s.Launch) or step.kernel.description.anchors:
+    if not isinstance(step, s.RunKernel) or step.kernel.description.anchors:
         return False
     body = step.kernel.body
     operand, shape = body.inputs[position], body.outputs[0].shape

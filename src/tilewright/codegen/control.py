@@ -17,7 +17,7 @@ from tilewright.ir import ops
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.ops.control import RAGGED_ITEMS, Control
 from tilewright.ir.sizes import Symbol
-from tilewright.kernels.conversions import storage_type
+from tilewright.kernels.scalars.conversions import storage_type
 from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.vector.builder import Values
@@ -134,7 +134,7 @@ class _Loop:
     def _trip(self, state: _State) -> _State:
         context, b, op = self.context, self.b, self.op
         self._bind(state)
-        if not any(isinstance(step, schedule.Launch) for step in self.body.steps):
+        if not any(isinstance(step, schedule.RunKernel) for step in self.body.steps):
             context.stop_if_cancelled()  # A launch would notice it.
         blocks = self.run(self.body, [*state.carried, *self.operands[op.carried :]])
         sizes = _measure(context, op, self.body.outputs)

@@ -102,7 +102,7 @@ class Launcher:
         self,
         context: RunContext,
         weights: Value,
-        launches: Mapping[schedule.Launch, Launch],
+        launches: Mapping[schedule.RunKernel, Launch],
         origins: Origins,
     ) -> None:
         self.context, self.b, self.launches, self.origins = context, context.b, launches, origins
@@ -116,7 +116,9 @@ class Launcher:
         self._arguments: dict[int, list[Word | _Pair]] = {}
         """By the identity of a launch."""
 
-    def launch(self, step: schedule.Launch, scratch: Value, addresses: Sequence[Address]) -> None:
+    def launch(
+        self, step: schedule.RunKernel, scratch: Value, addresses: Sequence[Address]
+    ) -> None:
         b, launch = self.b, self.launches[step]
         operands = [_Pair(_ZERO, self._numbers[step]), _Pair(self._cell(scratch))]
         operands += [_Pair(self._cell(x) if isinstance(x, Value) else ~x, n) for x, n in addresses]
@@ -151,7 +153,7 @@ class Launcher:
         return cell
 
 
-def _arguments(launch: Launch, step: schedule.Launch) -> list[Word | _Pair]:
+def _arguments(launch: Launch, step: schedule.RunKernel) -> list[Word | _Pair]:
     """With the pair of each word that is the same wherever it is launched."""
 
     def known(word: Word) -> Word | _Pair:

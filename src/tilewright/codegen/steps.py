@@ -68,7 +68,7 @@ class _Walk:
 
     def emit(self, step: Step) -> None:
         b, context = self.b, self.context
-        if isinstance(step, s.Launch):
+        if isinstance(step, s.RunKernel):
             self._launch(step)
             return
         operands = [self.address(x) for x in step.operands] if isinstance(step, s.Work) else []
@@ -97,7 +97,7 @@ class _Walk:
                 blocks = emit(context, self.emitter.run, step, operands)
                 self.blocks.update(zip((x.buffer for x in results), blocks, strict=True))
 
-    def _scratch(self, step: s.Launch) -> Size:
+    def _scratch(self, step: s.RunKernel) -> Size:
         launch = self.emitter.launcher.launches[step]
         return launch.scratch * THREADS + launch.shared
 
@@ -105,7 +105,7 @@ class _Walk:
         return self.schedule.binds.isdisjoint(symbols_in([size]))
 
     def _scratch_sizes(self) -> list[Size]:
-        sizes = (self._scratch(x) for x in self.schedule.steps if isinstance(x, s.Launch))
+        sizes = (self._scratch(x) for x in self.schedule.steps if isinstance(x, s.RunKernel))
         return [size for size in dict.fromkeys(sizes) if size != 0 and self._is_early(size)]
 
     def _reserve(self, slots: Sequence[Sequence[Size]]) -> None:
@@ -121,7 +121,7 @@ class _Walk:
         self.workspace = self.context.allocate(offsets[-1])
         self.slots = [b.offset(self.workspace, offset) for offset in offsets[: len(slots)]]
 
-    def _launch(self, step: s.Launch) -> None:
+    def _launch(self, step: s.RunKernel) -> None:
         addresses = [
             Address(self._start(x), x.offset)
             if isinstance(x.offset, int)

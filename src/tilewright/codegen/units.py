@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from tilewright.bufferize import schedule
@@ -17,10 +18,9 @@ from tilewright.codegen.launcher import START
 from tilewright.ir import ops
 from tilewright.ir.graph import Graph, Node, Op
 from tilewright.ir.sizes import Atom, Expr, Size, Substitution, Symbol, atoms_in, named_atoms, terms
-from tilewright.kernels import ARRANGED, EMITTERS
 from tilewright.kernels.launches import CallSite, Launch, pitch_symbol
-from tilewright.kernels.pointwise import has_own_code
 from tilewright.kernels.routines import Routine, structural_name
+from tilewright.kernels.scalars.pointwise import has_own_code
 from tilewright.kernels.task import Task
 from tilewright.passes.decompose import decompose_body
 from tilewright.stopwatch import timed
@@ -60,13 +60,13 @@ class Listing:
 class Units:
     def __init__(self, target: Target, collection: Collection) -> None:
         self.target, self.collection = target, collection
-        self.launches: dict[schedule.Launch, Launch] = {}
+        self.launches: dict[schedule.RunKernel, Launch] = {}
         """How to call the unit of each step, in terms of that step's own sizes."""
         self._emitted: dict[Hashable, tuple[Launch, list[Atom]]] = {}
         self._known: dict[Hashable, Launch] = {}
         """By structure and very sizes, which most layers of a model repeat."""
 
-    def add(self, step: schedule.Launch) -> None:
+    def add(self, step: schedule.RunKernel) -> None:
         row_axes = tuple(x.rows.axis if x.rows else 0 for x in step.results)
         pitches: dict[Atom, Size] = {
             pitch_symbol(i): x.rows.pitch for i, x in enumerate(step.results) if x.rows
@@ -92,10 +92,11 @@ class Units:
     ) -> tuple[Launch, list[Atom]]:
         """With the atoms that it is in terms of. `key` is None if no other model can share it."""
         title, kind = f"{kernel.kind}_{len(self._emitted)}", type(kernel.description)
-        if kind in ARRANGED:
+        emitter: Callable[..., Launch] = resolve_name(f"tilewright.kernels.{kind.emitter}")
+        if kind.is_arranged:
             with timed("arrange", title):
                 site = CallSite(title, kernel.body, self.target, row_axes)
-                launch = ARRANGED[kind](site, kernel.description)
+                launch = emitter(site, kernel.description)
             self._require(launch.routines)
             return launch, atoms
         name = structural_name(kernel.kind, key) if key else title
@@ -105,7 +106,7 @@ class Units:
         with timed("emit", name):
             kernel = decompose_body(kernel, has_own_code)
             task = Task({}, CallSite(name, kernel.body, self.target, row_axes))
-            launch = EMITTERS[kind](task, kernel.description)
+            launch = emitter(task, kernel.description)
         if key:
             needs = tuple(routine.name for routine in launch.routines)
             self.collection.add(task.b.function, needs, _pickled(launch, atoms))

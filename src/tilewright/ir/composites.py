@@ -191,7 +191,7 @@ class Rotary(Composite, AlongAxis):
         return b.cast(b.add(b.mul(x, cos), b.mul(turned, sin)), operands[0].dtype)
 
 
-class Guard(IntEnum):
+class Zeroing(IntEnum):
     """Which of an attention's probabilities count as 0."""
 
     NONE = 0
@@ -241,7 +241,7 @@ class Attention(Composite):
 
     score: Graph
     dtype: DType
-    guarded: Guard = Guard.NONE
+    guarded: Zeroing = Zeroing.NONE
     reweigh: Graph | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -296,9 +296,9 @@ class Attention(Composite):
         product = b.matmul(q, b.move_axis(k, -1, -2), self.score.inputs[0].dtype)
         scores = self.adjusted(b, product, *extras)
         weights = Softmax((q.rank - 1,)).formula(b, b.cast(scores, working_type(scores.dtype)))
-        if self.guarded == Guard.NAN:
+        if self.guarded == Zeroing.NAN:
             weights = b.select(b.apply(fn.IS_NAN, weights), 0, weights)
-        elif self.guarded == Guard.MASKED_ROW:
+        elif self.guarded == Zeroing.MASKED_ROW:
             largest = b.reduce(Combiner.MAXIMUM, scores, [-1], keep=True)
             weights = b.select(b.apply(fn.EQ, largest, -math.inf), 0, weights)
         if self.reweigh:

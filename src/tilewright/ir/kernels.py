@@ -1,4 +1,4 @@
-"""What a kernel is. The pass that forms one says so, and `kernels/` dispatches on the type.
+"""What a kernel is. The pass that forms one says so, by a subclass from `plans.kernels`.
 
 A description names its *anchors*: the nodes of the body that the kernel is built around. The rest
 of the body computes their operands, element by element, or follows their results.
@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar, Self
 
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Node, Op
+from tilewright.ir.sizes import Size
 from tilewright.records import record
 
 
@@ -19,6 +20,19 @@ class Description:
     anchors: tuple[Node, ...] = ()
     kind: ClassVar[str] = "other"
     """What reports call such a kernel, unless the pass knows better."""
+    around: ClassVar[tuple[type[Op], ...]] = ()
+    """The ops that always get such a kernel."""
+    has_epilogue: ClassVar[bool] = False
+    """Whether it also computes the pointwise ops and views that follow its anchors."""
+    emitter: ClassVar[str]
+    """`module:function` within `kernels/`. It is imported when a model needs it."""
+    is_arranged: ClassVar[bool] = False
+    """Whether that arranges routines at a `CallSite`. Otherwise it writes into a `Task`."""
+
+    @staticmethod
+    def flops(anchor: Node, count: Size) -> Size | None:
+        """Those of so many elements of an anchor, if reports should not count them as usual."""
+        return None
 
     @property
     def anchor(self) -> Node:
@@ -28,81 +42,3 @@ class Description:
     def moved(self, copies: Mapping[Node, Node]) -> Self:
         """The same description for a copy of the body."""
         return replace(self, anchors=tuple(copies[node] for node in self.anchors))
-
-
-class MatMulKernel(Description):
-    """One or more products of the same A, and their epilogues. A may be an image's patches."""
-
-    kind = "matmul"
-
-
-class NarrowKernel(Description):
-    """Turns the A of scaled products into blocks."""
-
-    kind = "narrow"
-
-
-class AttentionKernel(Description):
-    kind = "attention"
-
-
-class DepthwiseKernel(Description):
-    """A `Conv` in which each output channel reads one input channel, or a few."""
-
-    kind = "conv"
-
-
-class SeparableKernel(Description):
-    """A depthwise `Conv`, and a product whose A is its result, which is never stored."""
-
-    kind = "conv"
-
-
-class WinogradKernel(Description):
-    kind = "conv"
-
-
-class PoolKernel(Description):
-    """A `Reduce` of the windows over an image."""
-
-    kind = "reduce"
-
-
-class BoxKernel(Description):
-    kind = "reduce"
-
-
-class LoopKernel(Description):
-    """A loop nest over the shape that its outputs share. It has no anchor."""
-
-    kind = "elementwise"
-
-
-class TransposeKernel(Description):
-    """Its anchor is its only output."""
-
-    kind = "transpose"
-
-
-class ScanKernel(Description):
-    pass
-
-
-class SortKernel(Description):
-    pass
-
-
-class TruePositionsKernel(Description):
-    pass
-
-
-class ScatterKernel(Description):
-    pass
-
-
-class ForestKernel(Description):
-    kind = "forest"
-
-
-class SuppressionKernel(Description):
-    kind = "suppress"

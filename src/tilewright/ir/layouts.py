@@ -64,7 +64,9 @@ class MixAndPack(Pack):
     def fill(self, packed: Array, x: Array) -> None:
         plain, width = Pack(self.width), self.width
         for i in range(packed.shape[1]):
-            derived.mix(self.matrix, plain.evaluate(x[:, i * width : (i + 1) * width]), packed[:, i])
+            derived.mix(
+                self.matrix, plain.evaluate(x[:, i * width : (i + 1) * width]), packed[:, i]
+            )
 
 
 @record

@@ -17,7 +17,7 @@ from tilewright.ir.dtypes import F32, I32, DType, Scalar, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, flatten, split_linear
 from tilewright.ir.sizes import Size, Symbol, bounds, known_le, substitute
-from tilewright.kernels import conversions, pointwise
+from tilewright.kernels.scalars import conversions, pointwise
 from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.targets import Target

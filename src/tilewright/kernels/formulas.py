@@ -28,8 +28,8 @@ from tilewright.ir.sizes import (
     terms,
 )
 from tilewright.kernels.launches import CallSite
-from tilewright.kernels.pointwise import has_own_code
 from tilewright.kernels.routines import Captures, Frame
+from tilewright.kernels.scalars.pointwise import has_own_code
 from tilewright.records import record
 from tilewright.targets.target import WIDEST_SPAN
 from tilewright.vector.ir import POINTER

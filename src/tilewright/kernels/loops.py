@@ -13,12 +13,12 @@ from tilewright.ir.access import accesses, is_swept, kept_part, variables
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
-from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.sizes import Shape, Size, known_le, maximum, product
 from tilewright.kernels.blocks import Blocks, pieces, short_tasks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.polling import polling_if_long
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import LoopKernel
 from tilewright.vector.ir import Value
 
 COLUMN_BLOCK = 4096

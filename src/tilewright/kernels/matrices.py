@@ -12,9 +12,9 @@ from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinate, flatten, split_linear, unflatten
 from tilewright.ir.sizes import Size, product, terms
-from tilewright.kernels import conversions
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.routines import Frame, Routine
+from tilewright.kernels.scalars import conversions
 from tilewright.records import record
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Type, Value

@@ -1,13 +1,13 @@
 """The kernel for a transpose that nothing absorbed: square blocks that fit the first cache."""
 
 from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
-from tilewright.ir.kernels import LoopKernel, TransposeKernel
 from tilewright.ir.sizes import Size, known_le, product
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.loops import emit_loops
 from tilewright.kernels.matrices import MOST_WOVEN, Matrix, stage
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import LoopKernel, TransposeKernel
 from tilewright.targets.target import WIDEST_SPAN
 
 BLOCK = 64

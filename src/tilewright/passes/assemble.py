@@ -10,11 +10,11 @@ from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.kernels import LoopKernel, PoolKernel
+from tilewright.ir.kernels import Description
 from tilewright.ir.sizes import estimate, product, symbols_in
 from tilewright.passes.context import Context
-from tilewright.passes.tokenize.anchors import WITH_EPILOGUE
 from tilewright.passes.tokenize.loops import kind_of_nest
+from tilewright.plans.kernels import LoopKernel
 
 SHORTEST_ROW = 64
 """In bytes. Parts with shorter rows would share cache lines, and not fill a vector."""
@@ -22,8 +22,10 @@ SHORTEST_ROW = 64
 BYTES_PER_LAUNCH = 1 << 16
 """Copying this much takes about as long as one more launch."""
 
-_WITH_PITCH = {LoopKernel, PoolKernel, *WITH_EPILOGUE.values()}
-"""The kernels that can leave gaps between the rows of a result."""
+
+def _takes_pitch(kernel: Description) -> bool:
+    """Whether it can leave gaps between the rows of a result."""
+    return kernel.has_epilogue or isinstance(kernel, LoopKernel)
 
 
 def owner(node: Node) -> Node:
@@ -52,7 +54,7 @@ class PartWriters:
             return None
         if product(concat.shape[:axis]) == 1:
             return 0 if isinstance(producer, ops.Kernel | ops.Concat) else None
-        takes_pitch = isinstance(producer, ops.Kernel) and type(producer.description) in _WITH_PITCH
+        takes_pitch = isinstance(producer, ops.Kernel) and _takes_pitch(producer.description)
         if not takes_pitch or self._reads[value] > 1:  # Operands must be dense.
             return None
         row = product(concat.operands[position].shape[axis:])

@@ -1,12 +1,11 @@
 """The arithmetic and the memory traffic of a kernel, counted from its body."""
 
 from tilewright.ir import ops
-from tilewright.ir.composites import Attention, Composite, Conv, Normalizer
+from tilewright.ir.composites import Composite, Normalizer
 from tilewright.ir.graph import Graph, Node, Sources, TensorType
 from tilewright.ir.quantization import Dequantize, Quantize
-from tilewright.ir.sizes import Size, estimate, minimum, product
-from tilewright.plans.products import ScaledProduct
-from tilewright.plans.winograd import Winograd
+from tilewright.ir.sizes import Size, estimate, minimum
+from tilewright.plans.kernels import kernel_around
 
 _SELECTING = (ops.Gather, ops.Slice, ops.Windows)
 _ONE_FOR_ONE = (*_SELECTING, ops.View, ops.Pointwise, ops.Concat, ops.Pad, Quantize, Dequantize)
@@ -49,18 +48,9 @@ def _uses_all(node: Node, count: Size) -> bool:
 
 def _flops(node: Node, count: Size) -> Size:
     operands = node.operands
+    if (kernel := kernel_around(node)) and (flops := kernel.flops(node, count)) is not None:
+        return flops
     match node.op:
-        case ScaledProduct(format=format):
-            return 2 * count * (operands[0].shape[-1] // format.left_words) * format.block
-        case ops.MatMul():
-            return 2 * count * operands[0].shape[-1]
-        case Conv():
-            return 2 * count * product(operands[1].shape[:-1])
-        case Winograd(axes):  # As the direct method would count, so that rates compare.
-            return 2 * count * product(axis.taps for axis in axes) * operands[0].shape[-1]
-        case Attention():
-            q, k, v = operands[:3]
-            return 2 * product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
         case Normalizer():
             return 4 * count
         case ops.Reduce() | ops.Scan():

@@ -18,7 +18,7 @@ Axis: TypeAlias = tuple[str, int]
 
 
 @record
-class Call:
+class Request:
     """What guards see of a call."""
 
     arrays: Mapping[str, Array]
@@ -39,7 +39,7 @@ class Guard:
     strict: bool = field(default=False, kw_only=True)
     """Whether a call that breaks it is taken for a mistake, and gets no variant."""
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         """True, too, if the call cannot tell."""
         return True
 
@@ -58,7 +58,7 @@ class Fed(Guard):
 
     names: tuple[str, ...]
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         return call.fed == set(self.names)
 
     def __str__(self) -> str:
@@ -71,7 +71,7 @@ class Rank(Guard):
     name: str
     rank: int
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         return self.name not in call.arrays or call.arrays[self.name].ndim == self.rank
 
     def __str__(self) -> str:
@@ -82,7 +82,7 @@ class Rank(Guard):
 class Scalar(Guard):
     name: str
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         return self.name not in call.arrays or call.arrays[self.name].shape != (1,)
 
     def __str__(self) -> str:
@@ -94,7 +94,7 @@ class Equal(Guard):
     name: str
     axes: tuple[Axis, ...]
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         return len({*map(call.size, self.axes)} - {None}) <= 1
 
     def __str__(self) -> str:
@@ -115,7 +115,7 @@ class Value(Guard):
     def of(cls, name: str, array: Array) -> "Value":
         return cls(name, array.shape, array.tobytes().hex(), f"{array.tolist()!s:.80}")
 
-    def holds(self, call: Call) -> bool:
+    def holds(self, call: Request) -> bool:
         array = call.arrays.get(self.name)
         return array is not None and (array.shape, array.tobytes().hex()) == (self.shape, self.data)
 

@@ -16,7 +16,7 @@ from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.stream import Store
 
 
-class Launch(NamedTuple):
+class TimedLaunch(NamedTuple):
     """Times are in seconds, and `start` and `end` count from the start of the first launch."""
 
     number: int
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
     """The time that each thread spent in tasks."""
 
 
-def profile(model: Model, feed: Mapping[str, Any]) -> list[Launch]:
+def profile(model: Model, feed: Mapping[str, Any]) -> list[TimedLaunch]:
     """The launches of one warm run, in order. Those with no tasks are left out.
 
     For a model with state, it is the first call of a stream.
@@ -60,6 +60,6 @@ def profile(model: Model, feed: Mapping[str, Any]) -> list[Launch]:
     lines = launch_lines[: log.launches].tolist()
     origin = lines[0][1] if lines else 0
     return [
-        Launch(number, (start - origin) / 1e9, (end - origin) / 1e9, tasks, tuple(times))
+        TimedLaunch(number, (start - origin) / 1e9, (end - origin) / 1e9, tasks, tuple(times))
         for (number, start, end, tasks), times in zip(lines, busy.tolist(), strict=False)
     ]

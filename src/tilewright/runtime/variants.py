@@ -12,7 +12,7 @@ from tilewright.runtime.arrays import as_arrays, in_order
 from tilewright.runtime.dtypes import DType
 from tilewright.runtime.edges import PLAIN, Absent, Array, Crossing, Vocabulary
 from tilewright.runtime.executable import Compilation, Executable, Interface, Port, TensorSpec
-from tilewright.runtime.guards import BrokenGuardError, Call, Guard, Value
+from tilewright.runtime.guards import BrokenGuardError, Guard, Request, Value
 from tilewright.runtime.instance import instantiate
 from tilewright.runtime.sharing import share_constants
 from tilewright.runtime.shield import shielded
@@ -23,7 +23,7 @@ MOST_VARIANTS = 16
 _TABLE_LOCK = threading.RLock()
 forks.hold_during_forks(_TABLE_LOCK)
 
-Build: TypeAlias = Callable[[Call, Sequence[tuple[Executable, Guard]]], Executable]
+Build: TypeAlias = Callable[[Request, Sequence[tuple[Executable, Guard]]], Executable]
 """Gives new code for a call. It gets what the call has tried, in order, and the failed guards."""
 
 Refusal: TypeAlias = Guard | str
@@ -108,7 +108,7 @@ class Variants:
                     failed[variant] = outcome
             self._extend(call, failed)
 
-    def _extend(self, call: Call, failed: Mapping[Variant, Guard]) -> None:
+    def _extend(self, call: Request, failed: Mapping[Variant, Guard]) -> None:
         if self._build is None:
             assumed = ", or that ".join(dict.fromkeys(map(str, failed.values())))
             raise InputError(
@@ -140,7 +140,7 @@ class Variants:
 
 def _attempt(
     variant: Variant,
-    call: Call,
+    call: Request,
     feed: Mapping[str, Any],
     timeout: float | None,
     stream: int | None,
@@ -161,7 +161,7 @@ def _attempt(
     raise InputError(refusal + advice)
 
 
-def call_of(interface: Interface, feed: Mapping[str, Any]) -> Call:
+def call_of(interface: Interface, feed: Mapping[str, Any]) -> Request:
     optional = _optional_inputs(interface)
     omissible = {*optional, *(port.spec.name for port in interface.initializers)}
     required = [port.spec for port in interface.inputs if port.spec.name not in omissible]
@@ -175,7 +175,7 @@ def call_of(interface: Interface, feed: Mapping[str, Any]) -> Call:
             example = port.edge.example(feed[name], dtype, _crossing(port, vocabulary))
             if example is not None:
                 arrays[name] = example
-    return Call(arrays, frozenset(given & omissible))
+    return Request(arrays, frozenset(given & omissible))
 
 
 def _optional_inputs(interface: Interface) -> list[str]:

@@ -13,19 +13,19 @@ from tilewright.runtime.cpu import TRIPLES
 from tilewright.runtime.native import SYMBOL
 from tilewright.runtimegen import python
 from tilewright.runtimegen.c_api import Exported, add_c_api
-from tilewright.runtimegen.language import Unit, write_unit
+from tilewright.runtimegen.language import Runtime, write_runtime
 from tilewright.runtimegen.machine import object_code, optimized
 
 
 def python_runtime(architecture: str, system: str) -> bytes:
     """The object file that `runtime.native` loads."""
-    unit, triple = Unit(architecture, system), TRIPLES[architecture, system]
-    python.list_functions.export(unit, SYMBOL)
-    return object_code(optimized(write_unit(unit), triple), triple, level=2)
+    runtime, triple = Runtime(architecture, system), TRIPLES[architecture, system]
+    python.list_functions.export(runtime, SYMBOL)
+    return object_code(optimized(write_runtime(runtime), triple), triple, level=2)
 
 
 def c_runtime(architecture: str, system: str, prefix: str, model: Exported) -> str:
     """LLVM IR that defines the functions of an export's header, and has yet to be `optimized`."""
-    unit = Unit(architecture, system)
-    add_c_api(unit, prefix, model)
-    return write_unit(unit)
+    runtime = Runtime(architecture, system)
+    add_c_api(runtime, prefix, model)
+    return write_runtime(runtime)

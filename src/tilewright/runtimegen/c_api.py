@@ -20,7 +20,7 @@ from tilewright.runtimegen.language import (
     Int32,
     Pointer,
     Ref,
-    Unit,
+    Runtime,
     routine,
     variable,
 )
@@ -69,17 +69,17 @@ class OpenStream(ctypes.Structure):
     _fields_ = (("handle", ctypes.POINTER(Handle)), ("state", NativeStream))
 
 
-def add_c_api(unit: Unit, prefix: str, model: Exported) -> None:
-    create.export(unit, f"{prefix}_create", model=model)
-    run.export(unit, f"{prefix}_run", model=model)
-    free_outputs.export(unit, f"{prefix}_free_outputs", model=model)
-    destroy.export(unit, f"{prefix}_destroy")
-    error.export(unit, f"{prefix}_error")
+def add_c_api(runtime: Runtime, prefix: str, model: Exported) -> None:
+    create.export(runtime, f"{prefix}_create", model=model)
+    run.export(runtime, f"{prefix}_run", model=model)
+    free_outputs.export(runtime, f"{prefix}_free_outputs", model=model)
+    destroy.export(runtime, f"{prefix}_destroy")
+    error.export(runtime, f"{prefix}_error")
     if model.plan:
-        stream_open.export(unit, f"{prefix}_stream_open")
-        stream_run.export(unit, f"{prefix}_stream_run", model=model)
-        stream_length.export(unit, f"{prefix}_stream_length")
-        stream_reset.export(unit, f"{prefix}_stream_reset")
+        stream_open.export(runtime, f"{prefix}_stream_open")
+        stream_run.export(runtime, f"{prefix}_stream_run", model=model)
+        stream_length.export(runtime, f"{prefix}_stream_length")
+        stream_reset.export(runtime, f"{prefix}_stream_reset")
 
 
 @routine

@@ -69,7 +69,7 @@ class Array(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("rank", ctypes.c_int32), ("sizes", ctypes.c_void_p))
 
 
-class Call(Run):
+class PythonRun(Run):
     _fields_ = (
         ("deadline", ctypes.c_int64),
         ("signal_interval", ctypes.c_int64),
@@ -111,7 +111,7 @@ def run(
         axes = b.min(b.convert(array.rank, I64), MAX_RANK)  # The entry refuses any higher rank.
         libc.memcpy(b, tensor.sizes, array.sizes, axes * 8)
 
-    call, time = libc.zeroed_local(b, Call), system(b).now()
+    call, time = libc.zeroed_local(b, PythonRun), system(b).now()
     call.deadline, call.signal_interval, call.on_alarm = time + timeout, signal_interval, on_alarm
     with b.when(~b.is_null(controls)):
         call.should_stop = controls.should_stop
@@ -136,12 +136,12 @@ def run(
     return _build_value(b, "[iLyLL]", *failure)
 
 
-def _set_alarm(b: Code, call: Ref[Call], time: Value) -> None:
+def _set_alarm(b: Code, call: Ref[PythonRun], time: Value) -> None:
     call.alarm = b.min(call.deadline, time + call.signal_interval)
 
 
 @routine
-def on_alarm(b: Code, call: Ref[Call], time: Int) -> Flag:
+def on_alarm(b: Code, call: Ref[PythonRun], time: Int) -> Flag:
     """Cancels at the deadline.
 
     Before it, lets Python run its signal handlers, and cancels if one raises, as Ctrl-C's does,
@@ -157,7 +157,7 @@ def on_alarm(b: Code, call: Ref[Call], time: Int) -> Flag:
 
 
 @routine
-def should_stop(b: Code, call: Ref[Call]) -> Flag:
+def should_stop(b: Code, call: Ref[PythonRun]) -> Flag:
     b.return_if(b.differ(_check_signals(b), 0), True)
     b.return_if(b.is_null(call.should_stop), False)
     answer = _call_object(b, call.should_stop)

@@ -14,7 +14,7 @@ from tilewright.pipeline import Compiled
 from tilewright.reports.costs import chief_sources, cost_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
-from tilewright.runtime.profile import Launch, profile
+from tilewright.runtime.profile import TimedLaunch, profile
 
 RUNS = 9
 
@@ -36,7 +36,7 @@ class KernelTime:
 
 def typical_run(
     executable: Executable, feed: Mapping[str, Array], threads: int | None
-) -> list[Launch]:
+) -> list[TimedLaunch]:
     """Of several runs, the one that took the median time."""
     model = Model(executable, threads)
     runs = [profile(model, feed) for _ in range(RUNS)]
@@ -59,7 +59,7 @@ def costs(compiled: Compiled, feed: Mapping[str, Array]) -> list[tuple[int, int]
 
 
 def by_kernel(
-    executable: Executable, run: Sequence[Launch], cost: Sequence[tuple[int, int]] = ()
+    executable: Executable, run: Sequence[TimedLaunch], cost: Sequence[tuple[int, int]] = ()
 ) -> list[KernelTime]:
     """The slowest first. `cost` is that of each launch, if it is known."""
     rows: dict[str, KernelTime] = {}
@@ -75,7 +75,7 @@ def by_kernel(
     return sorted(rows.values(), key=lambda row: -row.seconds)
 
 
-def chrome_trace(executable: Executable, run: Sequence[Launch]) -> dict[str, Any]:
+def chrome_trace(executable: Executable, run: Sequence[TimedLaunch]) -> dict[str, Any]:
     """A track for each thread, which shows its busy time from the start of each launch."""
     events = []
     for launch in run:
@@ -94,7 +94,7 @@ def with_chief_sources(compiled: Compiled) -> Executable:
     return replace(compiled.executable, launches=tuple(named))
 
 
-def _described(executable: Executable, launch: Launch) -> tuple[str, Sources]:
+def _described(executable: Executable, launch: TimedLaunch) -> tuple[str, Sources]:
     """Files of versions 1 and 2 do not describe their launches."""
     launches = executable.launches
     return launches[launch.number] if launches else (f"launch_{launch.number}", ())

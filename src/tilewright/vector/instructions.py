@@ -13,7 +13,7 @@ from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Value
 from tilewright.vector.registers import Registers
-from tilewright.vector.tiles import ComputedLine, Contraction, Factor, Unit
+from tilewright.vector.tiles import ComputedLine, Contraction, Factor, TileHolder
 
 
 class Shape(NamedTuple):
@@ -41,7 +41,7 @@ class ProductInstruction:
     """The rows and columns of sums that a microkernel holds at most, scaled likewise."""
     mnemonic: str = "fma"
     feature: str | None = None
-    unit: type[Unit] = Registers
+    unit: type[TileHolder] = Registers
     """Where the sums live."""
     ways: int = 1
     """The layout of both operands: so many steps of K lie side by side, and are one *word*."""
@@ -93,7 +93,7 @@ class ProductInstruction:
         """One instruction, on one piece of the sums."""
         return b.fma(left, right, total)
 
-    def contract(self, b: Builder, unit: Unit, x: Contraction) -> Values:
+    def contract(self, b: Builder, unit: TileHolder, x: Contraction) -> Values:
         """All that a `contract` adds to its pieces. Here, an outer product for each step.
 
         A microkernel passes whole multiples of `shape.k` where it can, and single steps at the end.

@@ -1,8 +1,8 @@
 """Splits tiles into the pieces that a machine holds them in.
 
 A tile becomes a row-major list of pieces, through splats, reads, writes, products, loops and
-branches. What a piece is, and what each op does to one, is left to a `Unit`. A contraction goes
-whole to its instruction.
+branches. What a piece is, and what each op does to one, is left to a `TileHolder`. A contraction
+goes whole to its instruction.
 """
 
 from collections.abc import Sequence
@@ -18,20 +18,20 @@ from tilewright.vector.tiles import (
     Contraction,
     Factor,
     TileAccess,
+    TileHolder,
     TileLine,
-    Unit,
     piece_offsets,
 )
 
 
-def legalize(function: Function, unit: Unit) -> Function:
+def legalize(function: Function, unit: TileHolder) -> Function:
     b = Builder({}, function.name, [x.type for x in function.body.arguments])
     b.finish(*_Splitter(b, unit).copy(function.body, b.arguments))
     return unit.finish(replace(function, body=b.function.body))
 
 
 class _Splitter:
-    def __init__(self, b: Builder, unit: Unit) -> None:
+    def __init__(self, b: Builder, unit: TileHolder) -> None:
         self.b, self.unit = b, unit
         self.pieces: dict[Value, Values] = {}
         self.frozen: dict[Value, TileAccess] = {}

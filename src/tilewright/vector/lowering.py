@@ -7,7 +7,7 @@ from tilewright.vector import ir
 from tilewright.vector.ir import Block, Function, Module
 from tilewright.vector.legalize import legalize
 from tilewright.vector.registers import Registers
-from tilewright.vector.tiles import Machine, Unit
+from tilewright.vector.tiles import Machine, TileHolder
 from tilewright.vector.verifier import verify
 
 
@@ -40,7 +40,7 @@ def _named_instructions(block: Block) -> Iterator[str]:
             yield from _named_instructions(inner)
 
 
-def _unit_of(function: Function, machine: Machine) -> type[Unit]:
+def _unit_of(function: Function, machine: Machine) -> type[TileHolder]:
     """That of the instructions that it names, or else the one that its mode implies."""
     names = set(_named_instructions(function.body))
     units = [x.unit for x in machine.instructions if x.name in names]

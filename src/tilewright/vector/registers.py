@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
-from tilewright.vector.tiles import Factor, Machine, TileAccess, TileLine, Unit, piece_offsets
+from tilewright.vector.tiles import Factor, Machine, TileAccess, TileHolder, TileLine, piece_offsets
 
 if TYPE_CHECKING:
     from tilewright.vector.instructions import ProductInstruction
 
 
-class Registers(Unit):
+class Registers(TileHolder):
     computes = True
 
     def __init__(self, machine: Machine) -> None:

@@ -99,7 +99,7 @@ class Contraction:
         return [b.select(depth > step, rows, 0), columns]
 
 
-class Unit(ABC):
+class TileHolder(ABC):
     """The part of a machine that holds tiles. One is made for each function."""
 
     streams: ClassVar[bool] = False

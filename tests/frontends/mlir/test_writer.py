@@ -25,9 +25,9 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I32, I64, U8
 from tilewright.ir.functions import Combiner
-from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.printer import format_graph
 from tilewright.ir.sizes import Symbol, minimum
+from tilewright.plans.kernels import LoopKernel
 from tilewright.records import record
 
 N, M = Symbol("n"), Symbol("m")

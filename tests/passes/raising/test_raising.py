@@ -13,7 +13,7 @@ from tilewright.frontends import onnx
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Attention, Composite, Guard, Softmax
+from tilewright.ir.composites import Attention, Composite, Softmax, Zeroing
 from tilewright.ir.dtypes import F16, F32, F64, I8, I32
 from tilewright.ir.functions import Combiner
 from tilewright.ir.interpreter import interpret
@@ -233,7 +233,9 @@ def attention_with(guard):
         scores = b.add(scores_of(b, q, k), mask)
         weights = softmax(b, scores)
         hidden = b.reduce(Combiner.MINIMUM, b.apply(fn.EQ, scores, -math.inf), [-1], keep=True)
-        condition = {Guard.NAN: b.apply(fn.IS_NAN, weights), Guard.MASKED_ROW: hidden}.get(guard)
+        condition = {Zeroing.NAN: b.apply(fn.IS_NAN, weights), Zeroing.MASKED_ROW: hidden}.get(
+            guard
+        )
         return b.matmul(b.select(condition, 0, weights) if guard else weights, v)
 
     return build
@@ -242,16 +244,16 @@ def attention_with(guard):
 @pytest.mark.parametrize(
     ("guard", "query", "fill", "expected"),
     [
-        (Guard.NONE, 1, -math.inf, math.nan),
-        (Guard.NONE, 1, LOWEST, 3),
-        (Guard.NONE, 0, -200, 3),
-        (Guard.NONE, math.nan, 0, math.nan),
-        (Guard.NAN, 1, -math.inf, 0),
-        (Guard.NAN, 1, LOWEST, 3),
-        (Guard.NAN, math.nan, 0, 0),
-        (Guard.MASKED_ROW, 1, -math.inf, 0),
-        (Guard.MASKED_ROW, 1, LOWEST, 3),
-        (Guard.MASKED_ROW, math.nan, 0, math.nan),
+        (Zeroing.NONE, 1, -math.inf, math.nan),
+        (Zeroing.NONE, 1, LOWEST, 3),
+        (Zeroing.NONE, 0, -200, 3),
+        (Zeroing.NONE, math.nan, 0, math.nan),
+        (Zeroing.NAN, 1, -math.inf, 0),
+        (Zeroing.NAN, 1, LOWEST, 3),
+        (Zeroing.NAN, math.nan, 0, 0),
+        (Zeroing.MASKED_ROW, 1, -math.inf, 0),
+        (Zeroing.MASKED_ROW, 1, LOWEST, 3),
+        (Zeroing.MASKED_ROW, math.nan, 0, math.nan),
     ],
 )
 def test_special_rows_give_what_the_spelling_gives(guard, query, fill, expected):

@@ -10,7 +10,7 @@ from itertools import accumulate
 from tilewright.ir import composites
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, Operand
-from tilewright.ir.composites import Guard
+from tilewright.ir.composites import Zeroing
 from tilewright.ir.dtypes import I32, I64, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
@@ -86,7 +86,7 @@ class Scores:
         self.shape = (*q.shape[:3], k.shape[2])
         self.k = self._for_each_head(k, q.shape[3])
         self.dtype = working_type(q.dtype)
-        self.guard = Guard.NONE
+        self.guard = Zeroing.NONE
         self._steps: list[_Step] = []
         if scale is not None:
             self._then(lambda b, x: b.mul(x, scale))
@@ -161,7 +161,7 @@ class Scores:
     def probabilities(self) -> Node:
         b, scores = self.b, self.tensor()
         weights = b.emit(composites.Softmax((3,)), scores)
-        if self.guard == Guard.NONE:
+        if self.guard == Zeroing.NONE:
             return weights
         largest = b.reduce(Combiner.MAXIMUM, scores, [3], keep=True)
         return b.select(b.apply(fn.EQ, largest, -math.inf), 0, weights)

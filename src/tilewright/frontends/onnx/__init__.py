@@ -32,7 +32,7 @@ from tilewright.options import ByNode, Options, Shapes
 from tilewright.runtime import guards
 from tilewright.runtime.edges import Absent
 from tilewright.runtime.executable import Interface
-from tilewright.runtime.guards import Call, Fed
+from tilewright.runtime.guards import Fed, Request
 
 __all__ = ["Reader", "read"]
 
@@ -40,7 +40,7 @@ FIRST_OVERRIDABLE = 4
 """Before this version of the format, every initialiser had to be listed among the inputs."""
 
 
-def read(source: Source, shapes: Shapes | None = None, call: Call | None = None) -> Program:
+def read(source: Source, shapes: Shapes | None = None, call: Request | None = None) -> Program:
     return Reader(source, Options(shapes=shapes or {})).program(call)
 
 
@@ -102,7 +102,7 @@ class Reader:
             statement=self._statement,
         )
 
-    def program(self, call: Call | None = None, failures: Sequence[Failure] = ()) -> Program:
+    def program(self, call: Request | None = None, failures: Sequence[Failure] = ()) -> Program:
         """One whose guards `call` passes. `failures` are those of the variants it has tried."""
         deciding: list[str] = []
         """The inputs whose values are compiled in."""

@@ -19,7 +19,7 @@ from tilewright.ir.dtypes import BOOL, I64
 from tilewright.ir.folding import sizes_of
 from tilewright.ir.graph import Check, Node, TensorType
 from tilewright.ir.sizes import Size, Symbol, estimate, maximum, minimum, stage, substitute
-from tilewright.runtime.guards import Axis, Call, Condition, Equal, Guard, Rank, Scalar
+from tilewright.runtime.guards import Axis, Condition, Equal, Guard, Rank, Request, Scalar
 
 Failure: TypeAlias = tuple[Sequence[Guard], Guard]
 """The guards of a variant that a call has tried, and the one that failed."""
@@ -36,7 +36,7 @@ class Assumptions:
 
     def __init__(
         self,
-        call: Call | None,
+        call: Request | None,
         failures: Sequence[Failure],
         verdicts: Mapping[str, bool],
         strict: bool,

@@ -14,7 +14,6 @@ from tilewright.ir.composites import Attention
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import unflatten
-from tilewright.ir.kernels import AttentionKernel
 from tilewright.ir.scaled import ScaledAttention
 from tilewright.ir.sizes import Size, Symbol, ceil_div, maximum, minimum, product
 from tilewright.kernels.attention.head import Head
@@ -26,6 +25,7 @@ from tilewright.kernels.launches import Launch
 from tilewright.kernels.matrices import Matrix
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import AttentionKernel
 from tilewright.vector.ir import Value
 
 FEW_QUERIES = 3

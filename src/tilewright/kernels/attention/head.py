@@ -8,14 +8,14 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
 from tilewright.ir.caches import scaled_parts
-from tilewright.ir.composites import Attention, Guard
+from tilewright.ir.composites import Attention, Zeroing
 from tilewright.ir.dtypes import F16, F32, working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, flatten
 from tilewright.ir.sizes import Size
-from tilewright.kernels import conversions, pointwise, vector_math
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.matrices import Matrix
+from tilewright.kernels.scalars import conversions, pointwise, vector_math
 from tilewright.kernels.task import Task
 from tilewright.vector.ir import Type, Value
 
@@ -83,7 +83,7 @@ class Head:
 
     def higher(self, score: Value, best: Value) -> Value:
         """A NaN may be missed here, since it spoils the total, unless the guard looks at this."""
-        if self.op.guarded == Guard.MASKED_ROW:
+        if self.op.guarded == Zeroing.MASKED_ROW:
             return pointwise.apply(self.task.b, fn.MAX, score, best)
         return self.task.b.max(score, best)
 
@@ -96,7 +96,7 @@ class Head:
         b = self.task.b
         # The highest score alone weighs 1, so a lesser total means that there are no keys.
         result = weighted * (1 / b.max(1, total))
-        if self.op.guarded == Guard.MASKED_ROW:
+        if self.op.guarded == Zeroing.MASKED_ROW:
             return b.select(b.compare("eq", highest, -math.inf), 0, result)
         return b.select(b.is_nan(total), 0, result) if self.op.guarded else result
 

@@ -9,7 +9,6 @@ from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import coordinates, flatten, unflatten
-from tilewright.ir.kernels import MatMulKernel, SeparableKernel
 from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product
 from tilewright.kernels.blocks import THREADS, Blocks, few_tasks
 from tilewright.kernels.launches import CallSite, Launch, Work
@@ -20,6 +19,7 @@ from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Staging
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.windows.slide import convolved_rows
+from tilewright.plans.kernels import MatMulKernel, SeparableKernel
 from tilewright.plans.products import MOST_PANELS, Plan, Product
 
 FEW_ROWS = 32

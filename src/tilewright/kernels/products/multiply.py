@@ -29,7 +29,7 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
 
 
 @record
-class _Step:
+class _Operands:
     left: Left
     panel: Panel
     product: Value
@@ -67,7 +67,7 @@ class Multiply(ClosureRoutine):
                 stored = plan.packed or plan.instruction.right
                 panel = Panel(address, stored, plan.width, ahead if plan.packed else None)
                 to = b.at(product, i * plan.width, plan.sums)
-                self._multiply(frame, _Step(left, panel, to, rows, depth, resume))
+                self._multiply(frame, _Operands(left, panel, to, rows, depth, resume))
             return ()
 
         def at_once() -> tuple[()]:
@@ -82,7 +82,7 @@ class Multiply(ClosureRoutine):
         else:
             in_turn()
 
-    def _multiply(self, frame: Frame, step: _Step) -> None:
+    def _multiply(self, frame: Frame, step: _Operands) -> None:
         b, format, instruction = frame.b, self.plan.format, self.plan.instruction
         operands = step.left, step.panel, step.product, step.rows, step.depth, step.resume
         if not format:
@@ -100,7 +100,7 @@ class Multiply(ClosureRoutine):
             with b.when(~is_one_tile):
                 self._through_floats(frame, format, step)
 
-    def _through_floats(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
+    def _through_floats(self, frame: Frame, format: NumberFormat, step: _Operands) -> None:
         """Expands the panel to f32 first."""
         b, width, room, coding = frame.b, self.plan.width, frame.room(self.room), format.coding
         lanes, per_word = frame.target.lanes(F32), format.steps_per_word
@@ -123,7 +123,7 @@ class Multiply(ClosureRoutine):
         depth, panel = step.depth * coding.span, Panel(room, F32, width)
         multiply(frame, step.left, panel, step.product, step.rows, depth, step.resume)
 
-    def _block_by_block(self, frame: Frame, format: NumberFormat, step: _Step) -> None:
+    def _block_by_block(self, frame: Frame, format: NumberFormat, step: _Operands) -> None:
         """A matrix unit has no arithmetic but its products, so each block's is scaled outside."""
         b, elements, width, sums = frame.b, frame.elements, self.plan.width, frame.room(self.room)
         a, packed, dtype = step.left, step.panel.address, self.plan.instruction.result

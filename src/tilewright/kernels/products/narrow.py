@@ -12,7 +12,6 @@ from tilewright.ir.dtypes import F32, FLOATS, I32, U32
 from tilewright.ir.formats import Limits, NumberFormat
 from tilewright.ir.formats.narrowing import SMALLEST_SCALE
 from tilewright.ir.indexing import unflatten
-from tilewright.ir.kernels import NarrowKernel
 from tilewright.ir.scaled import Narrow
 from tilewright.ir.sizes import Size, product, round_up
 from tilewright.kernels.blocks import Span, short_tasks
@@ -20,6 +19,7 @@ from tilewright.kernels.launches import Launch
 from tilewright.kernels.matrices import Matrix, address_of, stage
 from tilewright.kernels.routines import Frame, Routine
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import NarrowKernel
 from tilewright.records import record
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values

@@ -14,12 +14,12 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.sizes import Size, bounds, ceil_div, ints, known_le, maximum, minimum, product
-from tilewright.kernels import conversions
 from tilewright.kernels.blocks import pieces
 from tilewright.kernels.formulas import ANY_LENGTH
 from tilewright.kernels.matrices import Alignment
 from tilewright.kernels.products.sources import Block, Depth, Source, Staging
 from tilewright.kernels.routines import Captures, Frame
+from tilewright.kernels.scalars import conversions
 from tilewright.kernels.windows.images import Image, Pixels, dense_input, sliding, without_padding
 from tilewright.records import record
 from tilewright.vector.builder import Values

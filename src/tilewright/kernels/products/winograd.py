@@ -15,7 +15,6 @@ from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32, I32, I64
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
-from tilewright.ir.kernels import WinogradKernel
 from tilewright.ir.sizes import Shape, Size, ceil_div, ints, maximum, minimum, product
 from tilewright.kernels.blocks import THREADS, Blocks, Span, fewest_tasks, odd_lines
 from tilewright.kernels.formulas import ANY_LENGTH, Formula, formula_of
@@ -29,6 +28,7 @@ from tilewright.kernels.products.sources import Block, Source, Staging, in_place
 from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame, Slot
 from tilewright.kernels.sinks import Epilogue, Sink
 from tilewright.kernels.windows.images import Image, Pixels, listed, table_line
+from tilewright.plans.kernels import WinogradKernel
 from tilewright.plans.winograd import FEWEST_TILES, Tiling, Winograd
 from tilewright.records import record
 from tilewright.vector.builder import Values

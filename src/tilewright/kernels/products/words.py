@@ -11,10 +11,10 @@ import numpy as np
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.sizes import Size, ceil_div
-from tilewright.kernels import conversions
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.matrices import Matrix, address_of, stage, transpose_block
 from tilewright.kernels.routines import Frame
+from tilewright.kernels.scalars import conversions
 from tilewright.vector.ir import Type, Value
 
 

@@ -9,7 +9,6 @@ from tilewright.ir.dtypes import F32, I64, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, unflatten
-from tilewright.ir.kernels import DepthwiseKernel, PoolKernel
 from tilewright.ir.sizes import (
     Size,
     bounds,
@@ -28,6 +27,7 @@ from tilewright.kernels.routines import Captures, Closure, Frame, Slot
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.windows.images import Image, Pixels, sliding, table_line
 from tilewright.kernels.windows.strips import Strips
+from tilewright.plans.kernels import DepthwiseKernel, PoolKernel
 from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.vector.builder import Values

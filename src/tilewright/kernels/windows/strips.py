@@ -12,10 +12,10 @@ from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, unflatten
 from tilewright.ir.sizes import Shape, Size, product
-from tilewright.kernels import conversions, pointwise
 from tilewright.kernels.formulas import Formula
 from tilewright.kernels.matrices import Alignment
 from tilewright.kernels.routines import ClosureRoutine, Frame
+from tilewright.kernels.scalars import conversions, pointwise
 from tilewright.kernels.windows.images import listed
 from tilewright.records import record
 from tilewright.vector.builder import Values

@@ -4,7 +4,7 @@ import math
 
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
-from tilewright.ir.composites import Guard, Softmax
+from tilewright.ir.composites import Softmax, Zeroing
 from tilewright.ir.dtypes import FLOATS, MINIFLOATS
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
@@ -74,11 +74,11 @@ def _tests_masked_row(
     return is_masked and _compared_with_minus_infinity(frame, each) == scores
 
 
-def guarded_softmax(frame: CoordinateFrame, keys: int) -> tuple[Element, Guard] | None:
+def guarded_softmax(frame: CoordinateFrame, keys: int) -> tuple[Element, Zeroing] | None:
     """The softmax that the frame's root holds, and its guard. `keys` is the axis of the keys."""
     top = _uncast(frame, frame.top)
     if isinstance(top.node.op, Softmax):
-        return top, Guard.NONE
+        return top, Zeroing.NONE
     if not applies(top.node, fn.SELECT):
         return None
     condition, if_true, if_false = frame.operands(top)
@@ -89,9 +89,9 @@ def guarded_softmax(frame: CoordinateFrame, keys: int) -> tuple[Element, Guard] 
         return None
     test, holds = _truth(frame, condition, zero_if)
     if _tests_nan(frame, test, holds, weights):
-        return weights, Guard.NAN
+        return weights, Zeroing.NAN
     return (
-        (weights, Guard.MASKED_ROW)
+        (weights, Zeroing.MASKED_ROW)
         if _tests_masked_row(frame, test, holds, weights, keys)
         else None
     )

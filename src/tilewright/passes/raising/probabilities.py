@@ -9,7 +9,7 @@ from itertools import islice
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
-from tilewright.ir.composites import Guard
+from tilewright.ir.composites import Zeroing
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.quantization import Dequantize, Quantize
@@ -36,7 +36,7 @@ def with_quantization_spelled_out(b: Builder, weights: Node, softmax: Node) -> N
     return spelled(weights)
 
 
-def _guarded(b: Builder, frame: CoordinateFrame, softmax: Element) -> tuple[Element, Guard]:
+def _guarded(b: Builder, frame: CoordinateFrame, softmax: Element) -> tuple[Element, Zeroing]:
     """The element that holds the probabilities after their guard, if they have one."""
     for part in frame.parts(frame.top):
         if applies(part.node, fn.SELECT) and part.node.dtype == softmax.node.dtype:
@@ -44,12 +44,12 @@ def _guarded(b: Builder, frame: CoordinateFrame, softmax: Element) -> tuple[Elem
             found = guarded_softmax(inner, frame.root.rank - 1)
             if found and found[0] == softmax:
                 return part, found[1]
-    return softmax, Guard.NONE
+    return softmax, Zeroing.NONE
 
 
 def reweighing(
     outer: Builder, frame: CoordinateFrame, softmax: Element, dependent: set[Node]
-) -> tuple[Guard, Graph, list[Node]]:
+) -> tuple[Zeroing, Graph, list[Node]]:
     """The guard, the function whose result is the frame's root, and its other operands.
 
     `dependent` nodes need the scores.

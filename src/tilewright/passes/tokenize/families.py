@@ -17,8 +17,8 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder, run_time_symbol
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Graph, Node, Op
-from tilewright.ir.kernels import LoopKernel
 from tilewright.ir.sizes import Size, is_static
+from tilewright.plans.kernels import LoopKernel
 
 MOST_VARIANTS = 16
 """So many are each compiled with their own numbers, which is a little faster to run."""

@@ -13,11 +13,10 @@ from tilewright.ir.composites import Normalizer
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates
-from tilewright.ir.kernels import LoopKernel, TransposeKernel
 from tilewright.ir.sizes import Shape, Symbol, estimate, known_le, product
 from tilewright.passes.context import Context
-from tilewright.passes.tokenize.anchors import ALONE
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition, is_stored
+from tilewright.plans.kernels import LoopKernel, TransposeKernel, kernel_around
 from tilewright.records import record
 
 LONGEST_ROW = 1 << 16
@@ -56,7 +55,7 @@ def group_loops(partition: Partition, context: Context) -> None:
         needed = node in partition.needed_in_memory
         if not partition.is_unassigned(node) or (partition.is_free(node) and not needed):
             continue
-        if described := ALONE.get(type(node.op)):
+        if described := kernel_around(node):
             partition.group_of_one(described((node,)), node)
             continue
         consumers = sorted((user for user, _ in partition.uses(node)), key=partition.time)

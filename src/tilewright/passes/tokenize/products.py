@@ -11,8 +11,8 @@ from tilewright.ir.composites import Attention
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import Index, coordinates, flatten, split_linear
 from tilewright.passes.context import Context
-from tilewright.passes.tokenize.anchors import kernel_with_epilogue, slides_over_image
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
+from tilewright.plans.kernels import kernel_with_epilogue, slides_over_image
 from tilewright.plans.products import Product
 from tilewright.targets import Position
 from tilewright.targets.target import keeps_rows

@@ -9,10 +9,10 @@ from tilewright.ir.access import only_reshapes
 from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
-from tilewright.ir.kernels import DepthwiseKernel, MatMulKernel, SeparableKernel
 from tilewright.ir.sizes import known_le
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.partition import Group, Partition
+from tilewright.plans.kernels import DepthwiseKernel, MatMulKernel, SeparableKernel
 from tilewright.plans.products import Product
 
 

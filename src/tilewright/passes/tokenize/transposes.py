@@ -3,10 +3,10 @@
 from tilewright.ir import ops
 from tilewright.ir.convolution import Patches
 from tilewright.ir.graph import Node
-from tilewright.ir.kernels import TransposeKernel
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.tokenize.partition import Partition
 from tilewright.passes.transposes.layouts import PRODUCT_OPERANDS
+from tilewright.plans.kernels import TransposeKernel
 from tilewright.targets import Position
 
 

@@ -11,8 +11,8 @@
 Python's own `if` and `for` run when the code is generated, and those of `b` when it runs.
 """
 
-from tilewright.runtimegen.language.code import Code, Unit
-from tilewright.runtimegen.language.llvm import write_unit
+from tilewright.runtimegen.language.code import Code, Runtime
+from tilewright.runtimegen.language.llvm import write_runtime
 from tilewright.runtimegen.language.ops import Order
 from tilewright.runtimegen.language.records import (
     Atomic,
@@ -46,10 +46,10 @@ __all__ = [
     "Pointer",
     "Ref",
     "Routine",
-    "Unit",
+    "Runtime",
     "field_address",
     "local",
     "routine",
     "variable",
-    "write_unit",
+    "write_runtime",
 ]

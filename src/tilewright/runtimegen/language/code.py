@@ -18,7 +18,7 @@ FLAG = Type(BOOL)
 
 
 @dataclass
-class Unit:
+class Runtime:
     """Routines for one platform, which become one object file."""
 
     architecture: str
@@ -39,10 +39,10 @@ Argument: TypeAlias = Value | Addressable | int | str | None
 
 class Code(Builder):
     def __init__(
-        self, unit: Unit, name: str, parameters: Sequence[Type], result: Type | None
+        self, runtime: Runtime, name: str, parameters: Sequence[Type], result: Type | None
     ) -> None:
-        super().__init__(unit.functions, name, parameters)
-        self.unit, self._result = unit, result
+        super().__init__(runtime.functions, name, parameters)
+        self.runtime, self._result = runtime, result
 
     def coerce(self, x: Argument, type: Type | None = None) -> Value:
         """`x` as a value, which must be of `type` if that is given."""

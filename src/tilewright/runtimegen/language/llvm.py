@@ -1,21 +1,21 @@
-"""Writes a unit as LLVM IR text."""
+"""Writes a runtime as LLVM IR text."""
 
 from collections.abc import Sequence
 
 from tilewright.codegen.llvm import Writer, llvm_type
 from tilewright.runtimegen.language import ops
-from tilewright.runtimegen.language.code import Unit
+from tilewright.runtimegen.language.code import Runtime
 from tilewright.vector import ir
 from tilewright.vector.ir import POINTER, Function, Instruction, Module, Type, Value
 from tilewright.vector.verifier import verify
 
 
-def write_unit(unit: Unit) -> str:
+def write_runtime(runtime: Runtime) -> str:
     shared: dict[str, str] = {}
     texts = []
-    for function in unit.functions.values():
+    for function in runtime.functions.values():
         verify(function)
-        texts.append(_RoutineWriter(unit.functions, shared).function(function))
+        texts.append(_RoutineWriter(runtime.functions, shared).function(function))
     return "\n\n".join([*texts, "\n".join(shared.values())]) + "\n"
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar, cast, get_args, 
 
 from tilewright.ir.dtypes import I32
 from tilewright.runtimegen.language import ops
-from tilewright.runtimegen.language.code import FLAG, Addressable, Argument, Code, Unit
+from tilewright.runtimegen.language.code import FLAG, Addressable, Argument, Code, Runtime
 from tilewright.runtimegen.language.records import Ref
 from tilewright.vector import ir
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
@@ -22,8 +22,8 @@ R = TypeVar("R")
 class Routine(Addressable, Generic[R]):
     """A native function, whose signature is that of the Python function that emits its body.
 
-    It joins a unit when it is first called, or its address taken. Keyword-only parameters are
-    Python's own: they shape the code, and must be the same throughout a unit.
+    It joins a runtime when it is first called, or its address taken. Keyword-only parameters are
+    Python's own: they shape the code, and must be the same throughout a runtime.
     """
 
     def __init__(self, emit: Callable[..., R]) -> None:
@@ -35,24 +35,24 @@ class Routine(Addressable, Generic[R]):
         self._result = signature.return_annotation
 
     def __call__(self, b: Code, *arguments: Argument, **known: object) -> R:
-        callee = CFunction(self._joined(b.unit, known), self._result, *self._parameters)
+        callee = CFunction(self._joined(b.runtime, known), self._result, *self._parameters)
         return cast(R, _viewed(b, self._result, callee(b, *arguments)))
 
     def address_in(self, b: Code) -> Value:
-        return b.emit(ir.AddressOf(self._joined(b.unit, {})), [], POINTER)
+        return b.emit(ir.AddressOf(self._joined(b.runtime, {})), [], POINTER)
 
-    def export(self, unit: Unit, symbol: str, **known: object) -> None:
-        self._define(unit, symbol, known)
-        unit.functions[symbol].exported = True
+    def export(self, runtime: Runtime, symbol: str, **known: object) -> None:
+        self._define(runtime, symbol, known)
+        runtime.functions[symbol].exported = True
 
-    def _joined(self, unit: Unit, known: dict[str, object]) -> str:
-        if self._name not in unit.functions:
-            self._define(unit, self._name, known)
+    def _joined(self, runtime: Runtime, known: dict[str, object]) -> str:
+        if self._name not in runtime.functions:
+            self._define(runtime, self._name, known)
         return self._name
 
-    def _define(self, unit: Unit, name: str, known: dict[str, object]) -> None:
+    def _define(self, runtime: Runtime, name: str, known: dict[str, object]) -> None:
         result = _type_of(self._result) if self._result else None
-        b = Code(unit, name, [_type_of(x) for x in self._parameters], result)
+        b = Code(runtime, name, [_type_of(x) for x in self._parameters], result)
         arguments = [_viewed(b, *pair) for pair in zip(self._parameters, b.arguments, strict=True)]
         returned: Any = self._emit(b, *arguments, **known)
         if result:

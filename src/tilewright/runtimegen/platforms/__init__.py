@@ -15,8 +15,8 @@ _CPUS: dict[str, Callable[[Code, System], Cpu]] = {"x86-64": X86, "aarch64": Arm
 
 
 def system(b: Code) -> System:
-    return _SYSTEMS[b.unit.system](b)
+    return _SYSTEMS[b.runtime.system](b)
 
 
 def cpu(b: Code) -> Cpu:
-    return _CPUS[b.unit.architecture](b, system(b))
+    return _CPUS[b.runtime.architecture](b, system(b))

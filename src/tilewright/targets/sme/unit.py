@@ -17,10 +17,10 @@ from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.instructions import ProductInstruction
 from tilewright.vector.ir import Function, Type, Value
-from tilewright.vector.tiles import Factor, TileAccess, TileLine, Unit, piece_offsets
+from tilewright.vector.tiles import Factor, TileAccess, TileHolder, TileLine, piece_offsets
 
 
-class MatrixUnit(Unit):
+class MatrixUnit(TileHolder):
     streams = True
 
     def piece(self, tile: Type) -> Type:

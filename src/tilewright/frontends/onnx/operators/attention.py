@@ -12,7 +12,7 @@ from tilewright.frontends.common.heads import (
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir.builder import Builder, Operand
-from tilewright.ir.composites import Guard
+from tilewright.ir.composites import Zeroing
 from tilewright.ir.dtypes import BOOL, F32
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import maximum
@@ -53,7 +53,7 @@ def attention(b: Builder, node: OnnxNode) -> list[Node | None]:
     k, v = after_past(b, node.optional(4), k), after_past(b, node.optional(5), v)
     scores = Scores(b, q, k, node.real("scale") if "scale" in node.attributes else None)
     scores.widen(node.dtype("softmax_precision", F32))
-    scores.guard = Guard.MASKED_ROW
+    scores.guard = Zeroing.MASKED_ROW
 
     mode = node.integer("qk_matmul_output_mode", 0)
     expect(mode in range(4), f"attribute 'qk_matmul_output_mode' is {mode}, not 0 to 3")

@@ -7,11 +7,11 @@ from tilewright.frontends.common.shapes import size_from
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
+from tilewright.ir.algorithms.suppression import Suppress
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Node, expect
 from tilewright.ir.sizes import maximum, minimum
-from tilewright.ir.suppression import Suppress
 
 
 def _edges(b: Builder, boxes: Node, centred: bool) -> Node:

@@ -148,7 +148,7 @@ def _attend(
     spare = int(sink is not None or node.integer("smooth_softmax", 0) == 1)
     k, v = (b.pad(x, (0, 0, 0, 0), (0, 0, spare, 0)) for x in (k, v))
     scores = Scores(b, q, k, node.real("scale", 0) or None)
-    scores.guard = composites.Guard.MASKED_ROW
+    scores.guard = composites.Zeroing.MASKED_ROW
     scores.cap(node.real("softcap", 0))
     if bias := node.optional(10):
         _add_bias(b, scores, bias, first, spare)

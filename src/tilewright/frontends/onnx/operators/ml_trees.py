@@ -22,9 +22,9 @@ from tilewright.frontends.onnx.operators.ml_scores import (
 from tilewright.frontends.onnx.registry import Values, operator
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
+from tilewright.ir.algorithms.forest import EQUALITY, NAN_HOLDS, Trees, blank, emit_forest
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, F64, I64, Array, DType
-from tilewright.ir.forest import EQUALITY, NAN_HOLDS, Trees, blank, emit_forest
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
 from tilewright.records import record

@@ -14,7 +14,7 @@ from tilewright.frontends.onnx.operators.slicing import reflected
 from tilewright.frontends.onnx.operators.sliding import slides
 from tilewright.frontends.onnx.registry import operator
 from tilewright.ir import functions as fn
-from tilewright.ir.boxes import PoolBoxes
+from tilewright.ir.algorithms.boxes import PoolBoxes
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import I32, I64, DType, extremes, working_type
 from tilewright.ir.functions import Combiner

@@ -68,7 +68,7 @@ def scaled_dot_product(
         k, v = (b.broadcast(x, (*groups, *x.shape[2:]), (0, 1, 3, 4)) for x in (k, v))
         masks = [b.reshape(b.broadcast(x, scores), _score_shape(q, k)) for x in masks]
     op, extras = _attention(b, q, k, masks, scale)
-    op = replace(op, guarded=composites.Guard.MASKED_ROW) if mask else op
+    op = replace(op, guarded=composites.Zeroing.MASKED_ROW) if mask else op
     return [b.reshape(b.emit(op, q, k, v, *extras), call.shape)]
 
 

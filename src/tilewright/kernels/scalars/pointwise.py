@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import F32, FLOATS, SIGNED, working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Function
 from tilewright.ir.graph import Node
-from tilewright.kernels import conversions, vector_math
+from tilewright.kernels.scalars import conversions, vector_math
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
 

@@ -7,12 +7,12 @@ from tilewright.ir.access import through_views, variables
 from tilewright.ir.dtypes import BOOL, I64, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, split_linear, unflatten
-from tilewright.ir.kernels import ScanKernel, ScatterKernel, TruePositionsKernel
 from tilewright.ir.sizes import Shape, Size, product
-from tilewright.kernels import pointwise
 from tilewright.kernels.blocks import Blocks, short_tasks
 from tilewright.kernels.launches import Launch
+from tilewright.kernels.scalars import pointwise
 from tilewright.kernels.task import TRIPS_PER_POLL, Task
+from tilewright.plans.kernels import ScanKernel, ScatterKernel, TruePositionsKernel
 from tilewright.records import record
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Value

@@ -10,15 +10,15 @@ in the order of the trees, so neither the batch nor the threads affect a result.
 
 from collections.abc import Callable
 
+from tilewright.ir.algorithms.forest import EQUALITY, FLAG_BITS, NAN_HOLDS, Forest, blank
 from tilewright.ir.dtypes import I64, DType
-from tilewright.ir.forest import EQUALITY, FLAG_BITS, NAN_HOLDS, Forest, blank
 from tilewright.ir.graph import Node
-from tilewright.ir.kernels import ForestKernel
 from tilewright.ir.sizes import Size, ints
-from tilewright.kernels import pointwise
 from tilewright.kernels.blocks import fewest_tasks
 from tilewright.kernels.launches import Launch
+from tilewright.kernels.scalars import pointwise
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import ForestKernel
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 

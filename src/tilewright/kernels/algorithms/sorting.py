@@ -10,12 +10,12 @@ from functools import partial
 
 from tilewright.ir import ops
 from tilewright.ir.dtypes import FLOATS, I32, I64, U32, U64, DType, extremes, working_type
-from tilewright.ir.kernels import SortKernel
 from tilewright.ir.sizes import Size, known_le, maximum, minimum
+from tilewright.kernels.algorithms.sequential import BLOCK, Line, any_among, for_each_line
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.launches import Launch
-from tilewright.kernels.sequential import BLOCK, Line, any_among, for_each_line
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import SortKernel
 from tilewright.records import record
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, Operand, Type, Value

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilewright.ir.boxes import PoolBoxes
+from tilewright.ir.algorithms.boxes import PoolBoxes
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, unflatten
-from tilewright.ir.kernels import BoxKernel
 from tilewright.ir.sizes import Size, minimum
-from tilewright.kernels import pointwise
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.matrices import Matrix
+from tilewright.kernels.scalars import pointwise
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import BoxKernel
 from tilewright.vector.ir import INDEX, Value
 
 MOST_CHANNELS = 256

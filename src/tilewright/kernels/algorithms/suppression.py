@@ -2,13 +2,13 @@
 
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.indexing import unflatten
-from tilewright.ir.kernels import SuppressionKernel
 from tilewright.ir.sizes import Size
+from tilewright.kernels.algorithms.sequential import BLOCK, any_among
+from tilewright.kernels.algorithms.sorting import Sorter, key_type, sort_key
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.launches import Launch
-from tilewright.kernels.sequential import BLOCK, any_among
-from tilewright.kernels.sorting import Sorter, key_type, sort_key
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import SuppressionKernel
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
 

@@ -1,0 +1,1 @@
+"""Ops that stand for a whole algorithm, and have a kernel of their own."""

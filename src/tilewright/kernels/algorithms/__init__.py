@@ -1,0 +1,1 @@
+"""Kernels for what is neither a loop nest nor a product."""

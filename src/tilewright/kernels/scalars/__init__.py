@@ -1,0 +1,1 @@
+"""Code for one element: conversions, pointwise functions and their approximations."""
