@@ -80,12 +80,13 @@ def test_a_budget_that_cannot_be_met_gives_the_best_found(model):
         tw.tune(model, feeds(1), error=1e-12)
     best, error = re.search(r"precision=(\{.*\}), which needs (\S+)", str(caught.value)).groups()
     best = json.loads(best.replace("'", '"'))
-    assert error_of(model, best, feeds(1)[0]) == pytest.approx(float(error), rel=0.1)
+    assert 1 <= float(error) / error_of(model, best, feeds(1)[0]) < 1.3
 
 
-def test_samples_that_disagree_ask_for_a_margin():
-    assert tuning.Trial({}, [0.01, 0.011, 0.01]).error == 0.011
+def test_there_is_a_margin_which_grows_as_samples_disagree():
+    assert 0.011 < tuning.Trial({}, [0.01, 0.01, 0.01]).error < 0.012
     assert tuning.Trial({}, [0.002, 0.011, 0.005]).error > 0.013
+    assert tuning.Trial({}, [0.01] * 3, tuning._tail([0.03, 0.06, 0.03])).error > 0.015
 
 
 def test_a_model_that_has_no_code_until_it_is_called(model):

@@ -34,8 +34,13 @@ from tilewright.targets import Target
 Feed: TypeAlias = Mapping[str, Any]
 Choice: TypeAlias = dict[str, int]
 
-LEEWAY, DEVIATIONS = 1.3, 3
-"""An input so many standard deviations worse than the samples' mean may pass the budget so far."""
+LEEWAY = 1.3
+"""How far an input that is not among the samples may pass the budget."""
+
+DEVIATIONS = 3
+"""Its error is taken to lie so far above their mean, or to be an outlier's."""
+
+LEAST_TAIL = 1.5
 
 MOST_USEFUL_BITS = 14
 """A 16-bit format gives up the others so that its sums cannot overflow."""
@@ -48,14 +53,18 @@ class Trial:
     precision: Choice
     errors: list[float]
     """On each sample."""
+    tail: float = LEAST_TAIL
+    """An outlier's error over the median. Which input that is changes from trial to trial."""
 
     @property
     def error(self) -> float:
         """The least budget that it holds."""
         worst = max(self.errors)
-        if len(self.errors) == 1 or math.isinf(worst):
+        if math.isinf(worst):
             return worst
-        unseen = statistics.mean(self.errors) + DEVIATIONS * statistics.stdev(self.errors)
+        mean, median = statistics.mean(self.errors), statistics.median(self.errors)
+        spread = statistics.stdev(self.errors) if len(self.errors) > 1 else 0
+        unseen = max(mean + DEVIATIONS * spread, self.tail * median)
         return max(worst, unseen / LEEWAY)
 
 
@@ -143,7 +152,8 @@ class _Search:
         options = replace(self._options, precision=checked_precision(precision))
         model = compile_source(self._source, options, self._threads, cache=False)
         reached(f"trial {len(self._trials) + 1}")
-        trial = Trial(precision, list(map(worst_error, self._outputs(model), self._exact)))
+        errors = list(map(worst_error, self._outputs(model), self._exact))
+        trial = Trial(precision, errors, _tail(self._trials[0].errors if self._trials else errors))
         LOGGER.info("precision=%s needs an error of %.1e", precision, trial.error)
         self._trials.append(trial)
         return trial.error <= self._budget
@@ -174,6 +184,12 @@ class _Search:
 
         call = None if self._options.state else call_of(self._interface, feed)
         return Reader(self._source, self._options).program(call)
+
+
+def _tail(errors: list[float]) -> float:
+    """As the first trial shows it, in which every product is narrow."""
+    finite = [x for x in errors if 0 < x < math.inf]
+    return max(max(finite) / statistics.median(finite), LEAST_TAIL) if finite else LEAST_TAIL
 
 
 def _ladder(site: Site, base: int, target: Target) -> list[tuple[int, float]]:

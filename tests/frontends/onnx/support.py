@@ -12,7 +12,7 @@ from tests.support import assert_close, random_array
 from tilewright.frontends.onnx import read
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.verifier import verify
-from tilewright.runtime.guards import Call
+from tilewright.runtime.guards import Request
 
 MODES = ["static", "dynamic", "fed"]
 """Fixed sizes; named sizes for the first input; and with every constant an input as well."""
@@ -67,7 +67,7 @@ def single(op, *operands, opset=18, outputs=1, sizes="static", domain="", **attr
 
 
 def run(model, feed):
-    program = read(model, call=Call(feed))
+    program = read(model, call=Request(feed))
     verify(program.graph, [size for x in program.inputs.values() for size in x.shape])
     return list(interpret(program, feed).values())
 

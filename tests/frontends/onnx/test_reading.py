@@ -13,7 +13,7 @@ from tilewright.frontends.onnx import read
 from tilewright.frontends.onnx.registry import FAMILIES
 from tilewright.frontends.values import ValuesNeededError
 from tilewright.ir.interpreter import interpret
-from tilewright.runtime.guards import Call
+from tilewright.runtime.guards import Request
 
 ROOT = Path(__file__).parents[3]
 
@@ -90,7 +90,7 @@ def test_an_input_that_decides_axes_is_asked_for():
     with pytest.raises(ValuesNeededError, match=r"node 'y' \(ReduceSum\)") as raised:
         read(model)
     assert raised.value.inputs == ("a",)
-    program = read(model, call=Call({"a": np.array([1])}))
+    program = read(model, call=Request({"a": np.array([1])}))
     assert list(program.inputs) == ["x", "a"]
     assert program.graph.outputs[0].shape == (2, 1)
 
