@@ -41,5 +41,6 @@ def test_no_front_end_imports_another_or_its_library(folder):
 
 def test_the_runtime_imports_no_compiler_package():
     names = imports("runtime")
-    assert within(names, "tilewright") == within(names, "tilewright.runtime", "tilewright.errors")
+    own = "tilewright.runtime", "tilewright.errors", "tilewright.records"
+    assert within(names, "tilewright") == within(names, *own)
     assert not within(names, *LIBRARIES.values())

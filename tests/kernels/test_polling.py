@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 import tilewright as tw
 from tests.native import assert_runs_right, beside_guard_page, kinds_of, lowered
 from tests.support import program_of
+from tilewright.codegen.launcher import START
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
@@ -94,7 +95,7 @@ def test_rows_that_are_known_to_be_short_do_not_poll():
     def calls(length):
         b = Builder()
         module = lowered(program_of(b, b.emit(Softmax((1,)), b.input(F32, [N, length])))).module
-        kernels = {name: function for name, function in module.items() if not function.cold}
+        kernels = {name: x for name, x in module.items() if not x.cold and name != START.name}
         return format_module(kernels).count("call(")
 
     assert calls(4096) == 0 < calls(A)
