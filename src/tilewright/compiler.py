@@ -16,6 +16,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
 from tilewright.runtime.shield import shielded
 from tilewright.runtime.threads import thread_count
+from tilewright.shipping.sources import Provenance, provenance_of
 from tilewright.specialization import VariantBuilder, generate, settings_of
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def compile(
     strict: bool = True,
     mapped: bool = False,
 ) -> Model:
-    """Compiles a model: a path (`.onnx`, `.mlir`, oneDNN `.json`), ONNX bytes or a `ModelProto`.
+    """Compiles a model: a path, ONNX bytes, a `ModelProto` or PyTorch's `ExportedProgram`.
 
     `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
     an MLIR file's functions. Without `optimize` nothing is raised or fused. `precision` says
@@ -77,6 +78,8 @@ def compile_source(
         raise Error("mapped=True shares weights through the compile cache, so it needs cache=True")
     models = ModelCache(bool(mapped)) if cache else None
     origin = Origin(source, options.data_folder)
+    if origin.is_live:
+        return _compile_live(origin, options, threads, cache, mapped)
     versions: dict[str, object] = {}
 
     def build() -> tuple[Executable, Mapping[str, object]]:
@@ -91,11 +94,29 @@ def compile_source(
     except CallNeededError as error:
         LOGGER.info("%s has no code until it is called: %s", origin.label, error)
         builder = VariantBuilder.with_copy(origin, options, models)
-        return Model(builder.without_code(str(error)), threads, builder)
+        provenance = provenance_of(origin, options, (), None, {})
+        return Model(builder.without_code(str(error)), threads, builder, provenance)
+    files = found.data_files or versions
+    provenance = provenance_of(origin, options, files, found.fingerprint, versions)
     if all(guard.strict for guard in found.executable.guards):
-        return Model(found.executable, threads)
+        return Model(found.executable, threads, source=provenance)
     builder = VariantBuilder.rereading(origin, found.fingerprint, versions, options, models)
-    return Model(found.executable, threads, builder)
+    return Model(found.executable, threads, builder, provenance)
+
+
+def _compile_live(
+    origin: Origin, options: Options, threads: int | None, cache: bool, mapped: bool
+) -> Model:
+    """Its source cannot be read again, so the model keeps the lowered graph for an export."""
+    from tilewright.passes.context import Context
+    from tilewright.pipeline import lower
+
+    if mapped:
+        raise Error("mapped=True needs a file: write the program with torch.export.save")
+    with compiling(origin.label):
+        context = Context.of(options, bool(cache))
+        compiled = lower(read(origin.source, options), context, consume=True)
+        return Model(compiled.executable, threads, source=Provenance(lambda: compiled))
 
 
 @shielded()

@@ -25,6 +25,7 @@ class Found(NamedTuple):
     executable: Executable
     fingerprint: bytes | None
     """Of what it was compiled from, if that is known."""
+    data_files: tuple[str, ...] = ()
 
 
 @record
@@ -43,14 +44,14 @@ class ModelCache:
             fingerprint = origin.fingerprint(files) or b""
             if executable := self._load(store, entry_name(".tw", fingerprint, settings)):
                 LOGGER.info(_HIT, origin.label)
-                return Found(executable, fingerprint)
+                return Found(executable, fingerprint, tuple(files))
         executable, versions = compile()
         as_read = origin.fingerprint_as_read(versions)
         if store and listing and as_read:
             executable = self._keep(store, entry_name(".tw", as_read, settings), executable)
             if versions:
                 store.write({listing: [json.dumps(list(versions)).encode()]})
-        return Found(executable, as_read)
+        return Found(executable, as_read, tuple(versions))
 
     def find_by_fingerprint(
         self, fingerprint: bytes, settings: str, subject: str, compile: Callable[[], Executable]

@@ -9,14 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from tilewright.errors import Error
+from tilewright.frontends import EXPORTED, format_of
 from tilewright.frontends.data_folder import DataFolder
 from tilewright.runtime.files import Chunk, open_regular, version_of
 from tilewright.runtime.threads import usable_cpus
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from tilewright.frontends import Source
 
 _PIECE = 2 << 20
@@ -31,13 +34,17 @@ class Origin:
         self.source: Source = source
         self._folder = DataFolder.of(source, data_folder)
         self.path = self._folder.model
-        self.label = str(source) if self.path else "an ONNX model"
+        self.is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(source)
+        # It has no digest, and so no entry in the cache: its weights may change at any time.
+        self.is_live = not self.path and format_of(source) == EXPORTED
+        kind = "an exported program" if self.is_live else "an ONNX model"
+        self.label = str(source) if self.path else kind
         self._version = self.path and version_of(self.path)
-        if not isinstance(source, str | os.PathLike | bytes):
+        if not isinstance(source, str | os.PathLike | bytes) and not self.is_live:
             from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
             with suppress(EncodeError, ValueError):  # Protobuf writes no more than 2 GiB.
-                self.source = source.SerializeToString(deterministic=True)
+                self.source = cast("ModelProto", source).SerializeToString(deterministic=True)
 
     @cached_property
     def digest(self) -> bytes | None:

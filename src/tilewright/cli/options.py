@@ -28,7 +28,7 @@ Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
 ModelPath = Annotated[
     Path,
-    Argument(metavar="MODEL", help="An .onnx, .gguf, .mlir or oneDNN .json file, or a folder."),
+    Argument(metavar="MODEL", help="An .onnx, .pt2, .gguf, .mlir or .json file, or a folder."),
 ]
 Target = Annotated[str, Option(help="host, or a name such as x86-64-avx2 or aarch64-sme-macos.")]
 Threads = Annotated[int | None, Option(min=1, help="By default, one for each usable core.")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, cast
 
@@ -13,25 +14,41 @@ from tilewright.runtime.files import checked_path
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
     from tilewright.ir.program import Program
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
+Source: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto | ExportedProgram"
 
-READERS = {".mlir": "mlir", ".json": "onednn", ".gguf": "checkpoints"}
+_IN_MEMORY = ("ModelProto", "ExportedProgram")
+EXPORTED = "torch.exported"
+READERS = {".mlir": "mlir", ".json": "onednn", ".gguf": "checkpoints", ".pt2": EXPORTED}
 """By the file's suffix. A folder is a checkpoint too, and anything else is ONNX."""
 
 
 def check_source(source: object) -> None:
     if isinstance(source, str | os.PathLike):
         checked_path(source, "a model")
-    elif not isinstance(source, bytes) and type(source).__name__ != "ModelProto":
-        raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    elif _is_module(source):
+        raise Error(
+            "a PyTorch module must be exported first, with example inputs: "
+            "tw.compile(torch.export.export(module.eval(), (x,)))"
+        )
+    elif not isinstance(source, bytes) and type(source).__name__ not in _IN_MEMORY:
+        raise Error(
+            "a model is a path, bytes, an onnx.ModelProto or a torch.export.ExportedProgram, "
+            f"not {type(source).__name__}"
+        )
 
 
-def format_of(source: Source) -> str:
+def _is_module(source: object) -> bool:
+    """`isinstance`, without importing PyTorch."""
+    return any(x.__module__ == "torch.nn.modules.module" for x in type(source).__mro__)
+
+
+def format_of(source: object) -> str:
     if not isinstance(source, str | os.PathLike):
-        return "onnx"
+        return EXPORTED if type(source).__name__ == "ExportedProgram" else "onnx"
     is_folder = os.path.isdir(source)
     return "checkpoints" if is_folder else READERS.get(Path(source).suffix.lower(), "onnx")
 
@@ -41,6 +58,8 @@ def read(source: Source, options: Options | None = None) -> Program:
 
     check_source(source)
     options, format = options or Options(), format_of(source)
+    if format == EXPORTED and not find_spec("torch"):
+        raise Error(f"{source!s} can be read only with PyTorch: `pip install torch`")
     reader = import_module(f"{__name__}.{format}")
     if format == "onnx":  # Its inner values have names too, so it chooses outputs as it reads.
         return cast("Program", reader.Reader(source, options).program())

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import TypeAlias
 
@@ -53,6 +54,12 @@ def version_of(path: Path) -> tuple[int, ...] | None:
     except (OSError, ValueError):
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
+
+
+def refuse_overwriting(results: Iterable[Path], sources: Iterable[Path]) -> None:
+    for result, source in product(results, sources):
+        if os.path.exists(result) and os.path.exists(source) and result.samefile(source):
+            raise Error(f"{result} holds the model's source, which writing to it would destroy")
 
 
 def write_atomically(

@@ -3,17 +3,27 @@
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable, TensorSpec
-from tilewright.runtime.files import checked_path
+from tilewright.runtime.files import checked_path, refuse_overwriting
 from tilewright.runtime.instance import why_unrunnable
 from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.stream import Stream
 from tilewright.runtime.threads import thread_count
 from tilewright.runtime.variants import Build, Variants, refusal_in
+
+
+class Source(Protocol):
+    """What a model was compiled from."""
+
+    @property
+    def files(self) -> tuple[Path, ...]: ...
+
+    def export(self, folder: Path, name: str) -> list[Path]: ...
 
 
 class Model:
@@ -27,7 +37,9 @@ class Model:
         compiled: Compilation | Executable,
         threads: int | None = None,
         build: Build | None = None,
+        source: Source | None = None,
     ) -> None:
+        self._source = source
         whole = Compilation.of(compiled) if isinstance(compiled, Executable) else compiled
         self._interface, self._metadata = whole.interface.for_callers, whole.metadata
         self._waiting_for = whole.waiting_for
@@ -100,7 +112,20 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.tw` file, whole or not at all, with the variants that are built so far."""
-        saved.write(self._code("saved"), checked_path(path, "a saved model"))
+        file = checked_path(path, "a saved model")
+        refuse_overwriting([file], self._source.files if self._source else ())
+        saved.write(self._code("saved"), file)
+
+    def export(self, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
+        """Writes `name`.o, `name`.h and `name`.weights for a C program, and gives their paths."""
+        if not isinstance(name, str):
+            raise Error(f"the name of an export is a string, not {name!r:.80}")
+        if self._source is None:
+            raise Error(
+                "an export needs the model's source, and this model has none: "
+                "give tw.compile the path of the source"
+            )
+        return self._source.export(checked_path(folder, "an export"), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A default thread count is worked out again by the process that unpickles."""

@@ -61,8 +61,8 @@ def read(
     `constants` take the place of the inputs that they name.
     """
     expect(function is None, f"a traced graph is one function, so '{function}' cannot be chosen")
-    _require_lowerings(source.graph)
-    reader = _Reader(source)
+    require_lowerings(source.graph)
+    reader = GraphReader(source)
     given = {name: reader.b.constant(array) for name, array in (constants or {}).items()}
     inputs = {name: x for name, x in inputs_of(source.graph).items() if name not in given}
     types = input_types({name: (x.dtype, x.shape) for name, x in inputs.items()}, shapes or {})
@@ -81,7 +81,7 @@ def _is_number(node: Any) -> bool:
     return isinstance(node.meta.get("val"), numbers) and not lowering_of(node.target)
 
 
-def _require_lowerings(graph: Any) -> None:
+def require_lowerings(graph: Any) -> None:
     missing = {
         str(node.target): place_of(node)
         for node in graph.nodes
@@ -93,7 +93,7 @@ def _require_lowerings(graph: Any) -> None:
         raise UnsupportedError(f"these operators are not supported: {listed}")
 
 
-class _Reader:
+class GraphReader:
     def __init__(self, module: Any) -> None:
         self.module = module
         self.b = Builder()
@@ -121,7 +121,7 @@ class _Reader:
             value, x, self.b.sources = node.meta["val"], inputs[node.name], (node.name,)
             with located(node):
                 if order is None:
-                    x = Location(x, 0).view(self.b, *self._argument([value.shape, value.stride()]))
+                    x = Location(x, 0).view(self.b, *self.argument([value.shape, value.stride()]))
                 else:
                     x = self.b.transpose(x, inverse(order))
                 self.values[node] = self._as_traced(x, value)
@@ -159,20 +159,20 @@ class _Reader:
         for number, size in zip(traced.shape, x.shape, strict=False):
             self.symbols.define(number, size)
         x = typed(self.b, x, element_type(traced.dtype))
-        return self.b.conform(x, self._argument(traced.shape))
+        return self.b.conform(x, self.argument(traced.shape))
 
     def _arguments(self, node: Any) -> list[Any]:
         schema = node.target._schema.arguments
         named = [node.kwargs.get(x.name, x.default_value) for x in schema[len(node.args) :]]
-        return [self._argument(x) for x in (*node.args, *named)]
+        return [self.argument(x) for x in (*node.args, *named)]
 
-    def _argument(self, argument: Any) -> Any:
+    def argument(self, argument: Any) -> Any:
         match argument:
             case list() | tuple():
-                return [self._argument(item) for item in argument]
+                return [self.argument(item) for item in argument]
             case torch.fx.Node():
                 value = self.values.get(argument)
-                return self._argument(argument.meta["val"]) if value is None else value
+                return self.argument(argument.meta["val"]) if value is None else value
             case torch.SymInt():
                 return self.symbols.size(argument)
             case torch.SymFloat():
