@@ -18,8 +18,8 @@ print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], se
         --target "$root/python/Lib/site-packages" --upgrade \
         --platform win_amd64 --python-version 3.11 --only-binary=:all: \
         --requirement /dev/stdin colorama onnxruntime pytest typer==0.18.0
-python3 -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
-    --target "$root/python/Lib/site-packages" --upgrade .
+TILEWRIGHT_AHEAD="" python3 -m pip install --quiet --disable-pip-version-check --no-compile \
+    --no-deps --target "$root/python/Lib/site-packages" --upgrade .
 
 # Without the overrides, Wine would offer to download .NET and a browser engine.
 export WINEPREFIX="$root/prefix" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml="
