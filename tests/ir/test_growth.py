@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 import tilewright as tw
 from tests.frontends.onnx.support import assert_compiles_right, floats, parse, run
 from tilewright.codegen.entry import ENTRY
+from tilewright.codegen.launcher import START
 from tilewright.frontends.onnx import read
 from tilewright.ir.printer import format_graph
 from tilewright.ir.sizes import Symbol, bounds, estimate, minimum, product, substitute, terms
@@ -214,7 +215,8 @@ def test_outputs_that_differ_only_in_a_number_share_their_code(kind):
         expected = np.split(x, count, 1)[::-1]
     outputs = ", ".join(f"float[?, ?] {name}" for name in names)
     model = parse(f"(float[n, {count}] x) => ({outputs}) {{ {nodes} }}")
-    assert len(lower(read(model), Context(find_target("x86-64-avx2"))).module) == 2
+    module = lower(read(model), Context(find_target("x86-64-avx2"))).module
+    assert len(module.keys() - {ENTRY, START.name}) == 1
     for result, wanted in zip(run(model, {"x": x}), expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
 

@@ -13,6 +13,7 @@ from tests.passes.raising.speller import Speller
 from tests.passes.raising.support import raised
 from tests.support import program_of, random_inputs
 from tilewright import pipeline
+from tilewright.codegen.shelf import Shelf
 from tilewright.frontends.onnx import read
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
@@ -109,6 +110,9 @@ def test_no_rule_is_blamed_for_a_fault_before_it(monkeypatch):
 
 def test_a_wrong_kernel_is_named(monkeypatch):
     monkeypatch.setitem(pointwise._SINGLE_PRECISION, fn.TANH, vector_math.erf)
+    # The right routine may be on the shelf, and the wrong one must not get there.
+    monkeypatch.setattr(Shelf, "find", lambda *_: None)
+    monkeypatch.setattr(Shelf, "keep", lambda *_: None)
     last = steps()[-1]
     assert last.diverges
     assert last.subject.startswith("kernel matmul_")
