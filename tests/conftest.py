@@ -29,3 +29,8 @@ def fail_if_skipped_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"no test may be skipped in CI. {report.longrepr[-1]}"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """The longest start first, so that no worker is left with them at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "windows")
