@@ -69,7 +69,7 @@ class Tiling:
     tile: int
     taps: int
     stride: int = 1
-    dilation: Size = 1
+    dilation: int = 1
 
     @property
     def span(self) -> int:

@@ -77,8 +77,8 @@ class _Layer:
         self.grid = tuple(map(Tiling.count, op.axes, node.shape[1:-1]))
 
     def _grid(self, keep: Captures) -> _Grid:
-        axes = (replace(x, dilation=keep.unless_one(x.dilation)) for x in self.op.axes)
-        return _Grid(tuple(axes), tuple(map(keep.size, self.grid)))
+        """Dilations stay fixed, as each tile divides by them several times."""
+        return _Grid(self.op.axes, tuple(map(keep.size, self.grid)))
 
     def tiles(self, cuts: Cuts) -> Block:
         keep, row = Captures(), minimum(self.inputs, cuts.depth.size)
