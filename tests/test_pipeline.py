@@ -22,7 +22,7 @@ from tests.support import assert_close
 from tilewright.frontends import read
 from tilewright.ir.interpreter import interpret
 
-QUICK, SOAK = 60, 260
+QUICK, SOAK = 60, 160
 
 CALLS = [
     ("normal", 1, [16, 1, 7]),

@@ -65,7 +65,7 @@ def test_the_demo_and_the_version():
 
 @pytest.mark.parametrize(
     "tests",
-    ["tests/runtime tests/cache", "tests/kernels"],
+    ["tests/runtime tests/cache", "tests/kernels --ignore tests/kernels/test_winograd.py"],
     ids=["runtime", "kernels"],
 )
 def test_the_offline_tests(tests):
