@@ -145,3 +145,9 @@ def test_the_object_disassembles_to_sme_and_brings_its_abi_routine(tmp_path):
     assert set(re.findall(r"fmopa\sza(\d)\.s", listing)) == set("0123")
     assert re.search(r" l +F \.text\t\w+ __arm_tpidr2_save", listing)
     assert not re.search(r"\*UND\*.*__arm", listing)
+
+
+def test_one_row_is_multiplied_in_vectors_when_a_panel_is_three_registers():
+    b = Builder()
+    program = program_of(b, b.matmul(b.input(F32, [1, 8]), b.constant(np.eye(8, 192, dtype=F32))))
+    assert "vinsertps" not in lowered(program, "x86-64-avx512").assembly

@@ -1,5 +1,7 @@
 """Constants that a file leaves out, since loading can work them out from smaller ones."""
 
+from math import gcd
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,7 +11,7 @@ from tilewright.runtime.memory import Bytes, weights_buffer
 Matrix = tuple[tuple[float, ...], ...]
 
 _AT_ONCE = 512
-"""So many sums stay in the cache, and take no threads."""
+"""The columns of each product, which are too few for BLAS to start threads."""
 
 
 @record
@@ -36,7 +38,6 @@ class Mixture:
 
 def mix(matrix: Matrix, panel: NDArray[np.float32], to: NDArray[np.float32]) -> None:
     """In f64, so that every machine rounds the same sums."""
-    factors = np.array(matrix)
-    runs, sums = panel.reshape(factors.shape[1], -1), to.reshape(len(factors), -1)
-    for start in range(0, runs.shape[1], _AT_ONCE):
-        sums[:, start : start + _AT_ONCE] = factors @ runs[:, start : start + _AT_ONCE]
+    factors, length = np.array(matrix), gcd(to[0].size, _AT_ONCE)
+    runs = panel.reshape(factors.shape[1], -1, length).swapaxes(0, 1)
+    to.reshape(len(factors), -1, length).swapaxes(0, 1)[...] = factors @ runs

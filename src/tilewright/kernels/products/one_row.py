@@ -32,13 +32,18 @@ class MultiplyRow(Routine):
     def define(self, frame: Frame, arguments: Values) -> None:
         for count in range(FEWEST_PANELS, MOST_PANELS + 1):
             with frame.b.when(frame.b.compare("eq", arguments[5], count)):
-                self._sum_panels(frame.b, arguments, count)
+                self._sum_panels(frame.b, arguments, count, frame.target.lanes(self.dtype))
 
-    def _sum_panels(self, b: Builder, arguments: Values, count: int) -> None:
+    def _sum_panels(self, b: Builder, arguments: Values, count: int, lanes: int) -> None:
+        """A register at a time: LLVM carries a vector of three round a loop as scalars."""
         a, first, product, stride, pitch, _, depth, resume = arguments
-        dtype, stored, sums = self.dtype, self.stored, Type(self.dtype, (self.width,))
-        panels = [b.offset(first, pitch * i) for i in range(count)]
-        products = [b.offset(product, self.width * i, dtype) for i in range(count)]
+        dtype, stored, sums = self.dtype, self.stored, Type(self.dtype, (lanes,))
+        columns = range(0, count * self.width, lanes)
+        panels = [
+            b.offset(b.offset(first, pitch * (j // self.width)), j % self.width, stored)
+            for j in columns
+        ]
+        products = [b.offset(product, j, dtype) for j in columns]
 
         def step(k: Value, totals: Values) -> Values:
             left = b.load(Type(dtype), b.offset(a, k * stride, dtype))
@@ -48,7 +53,7 @@ class MultiplyRow(Routine):
         start = b.branch(
             resume > 0,
             lambda: list(map(partial(b.load, sums), products)),
-            lambda: [b.constant(0, sums)] * count,
+            lambda: [b.constant(0, sums)] * len(columns),
         )
         for total, address in zip(b.fold(0, depth, 1, start, step), products, strict=True):
             b.store(total, address)
