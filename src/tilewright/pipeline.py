@@ -174,7 +174,7 @@ class Compiled:
     @cached_property
     def executable(self) -> Executable:
         """LLVM and NumPy release the GIL, so both work while Python emits the next unit."""
-        with Objects(self.target, self.context.cache) as objects, Background[None](2) as packer:
+        with Objects(self.target, self.context.cache) as objects, Background[None]() as packer:
             constants, jobs = self.weights.packing(self._consume)
             for job in jobs:
                 packer.submit(timed("weights")(job))

@@ -48,7 +48,7 @@ class Weights:
         )
 
     def packing(self, consume: bool = False) -> tuple[list[Bytes], list[Callable[[], None]]]:
-        """Empty memory for each constant, and the jobs that fill it in.
+        """Empty memory for each constant, and the jobs that fill it in, one after another.
 
         With `consume` the graph gives up its data, so that a weight is freed once it is packed.
         """
