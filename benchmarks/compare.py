@@ -32,7 +32,7 @@ SETS = {
     "families": [
         *("mobilenet:1x3x224x224", "yolo:1x3x640x640", "unet:1x3x256x256"),
         *("convnext:1x3x224x224", "swin:1x3x224x224", "wav2vec2:1x48000"),
-        *("lstm:1x64", "piper:1x100"),
+        *("lstm:1x64", "piper:1x100", "mask2former:1x3x384x384", "encodec:1x1x72000"),
     ],
     "untuned": [
         *("minilm:5x77", "bert:3x21", "distilgpt2:1x300", "resnet50:3x3x224x224"),

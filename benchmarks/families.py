@@ -115,6 +115,26 @@ class Published(nn.Module):
         return self.model(x)[0]
 
 
+class Segmenter(Published):
+    """Mask2Former: a class and a mask for each query."""
+
+    def __init__(self):
+        super().__init__("Mask2Former", "ForUniversalSegmentation")
+
+    def forward(self, x):
+        return self.model(x)[:2]
+
+
+class Codec(Published):
+    """EnCodec without its codebooks, whose choices the last bit of a float can change."""
+
+    def __init__(self):
+        super().__init__("Encodec", "Model")
+
+    def forward(self, x):
+        return self.model.decoder(self.model.encoder(x))
+
+
 _IMAGE, _CLASSIFIER = (2, 3, 224, 224), "ForImageClassification"
 FAMILIES = {
     "mobilenet": (lambda: Published("MobileNetV2", _CLASSIFIER), _IMAGE, {}),
@@ -124,6 +144,8 @@ FAMILIES = {
     "yolo": (Detector, (2, 3, 128, 128), {2: "height", 3: "width"}),
     "unet": (UNet, (2, 3, 64, 64), {2: "height", 3: "width"}),
     "lstm": (Tagger, (2, 9), {1: "sequence"}),
+    "mask2former": (Segmenter, (2, 3, 384, 384), {}),
+    "encodec": (Codec, (2, 1, 3200), {2: "samples"}),
 }
 """Each with the shape of an example, and the axes that are dynamic besides the batch."""
 

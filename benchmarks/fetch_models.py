@@ -106,7 +106,10 @@ MODELS: dict[str, Callable[[Path], None]] = {
     ),
     **{
         name: partial(export_family, name)
-        for name in ("mobilenet", "convnext", "swin", "wav2vec2", "yolo", "unet", "lstm")
+        for name in (
+            *("mobilenet", "convnext", "swin", "wav2vec2", "yolo", "unet", "lstm"),
+            *("mask2former", "encodec"),
+        )
     },
 }
 
