@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tilewright.errors import Error, InputError, UnsupportedError
+from tilewright.errors import Error, FallbackWarning, InputError, UnsupportedError
 from tilewright.runtime.shield import shielded as _shielded
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Error",
+    "FallbackWarning",
     "InferenceSession",
     "InputError",
     "LanguageModel",

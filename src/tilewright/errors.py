@@ -15,3 +15,7 @@ class UnsupportedError(Error):
 
 class UnsafeError(Error):
     """A model that could leak a file or answer wrongly in any engine, so none should be tried."""
+
+
+class FallbackWarning(UserWarning):
+    """A session or `torch.compile` has left what cannot be compiled to another engine."""
