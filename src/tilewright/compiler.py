@@ -10,10 +10,11 @@ from tilewright.cache.origin import Origin
 from tilewright.errors import Error
 from tilewright.frontends import Source, check_source, format_of, read
 from tilewright.frontends.values import CallNeededError
-from tilewright.options import Bits, Options, Precision, Shapes, StatePairs
+from tilewright.options import Bits, Options, Precision, Shapes, StatePairs, Targets
 from tilewright.progress import LOGGER, compiling
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.model import Model
+from tilewright.runtime.sharing import joined
 from tilewright.runtime.shield import shielded
 from tilewright.runtime.threads import thread_count
 from tilewright.shipping.sources import Provenance, provenance_of
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 def compile(
     source: Source,
     *,
-    target: str = "host",
+    target: Targets = "host",
     threads: int | None = None,
     shapes: Shapes | None = None,
     function: str | None = None,
@@ -40,6 +41,7 @@ def compile(
 ) -> Model:
     """Compiles a model: a path, ONNX bytes, a `ModelProto` or PyTorch's `ExportedProgram`.
 
+    A list as `target` gives code for each, of which a machine takes the first that it can run.
     `shapes` pins the sizes of inputs, as in `{"input_ids": (1, 128)}`, and `function` picks one of
     an MLIR file's functions. Without `optimize` nothing is raised or fused. `precision` says
     how many bits the operands of products need: 16, 8 and 6 to 4 trade accuracy for speed. A dict
@@ -82,11 +84,14 @@ def compile_source(
         return _compile_live(origin, options, threads, cache, mapped)
     versions: dict[str, object] = {}
 
+    def read_noting_files() -> Program:
+        program = read(origin.source, options)
+        versions.update({**program.data_files, **versions})
+        return program
+
     def build() -> tuple[Executable, Mapping[str, object]]:
         with compiling(origin.label):
-            program = read(origin.source, options)
-            versions.update(program.data_files)
-            return generate(program, options, cache=bool(cache)), versions
+            return generate(read_noting_files, options, cache=bool(cache)), versions
 
     try:
         settings = f"{format_of(source)} {settings_of(options)}"
@@ -108,15 +113,13 @@ def _compile_live(
     origin: Origin, options: Options, threads: int | None, cache: bool, mapped: bool
 ) -> Model:
     """Its source cannot be read again, so the model keeps the lowered graph for an export."""
-    from tilewright.passes.context import Context
-    from tilewright.pipeline import lower
+    from tilewright.pipeline import lower_each
 
     if mapped:
         raise Error("mapped=True needs a file: write the program with torch.export.save")
     with compiling(origin.label):
-        context = Context.of(options, bool(cache))
-        compiled = lower(read(origin.source, options), context, consume=True)
-        return Model(compiled.executable, threads, source=Provenance(lambda: compiled))
+        each = list(lower_each(lambda: read(origin.source, options), options, bool(cache)))
+        return Model(joined(x.executable for x in each), threads, source=Provenance(lambda: each))
 
 
 @shielded()
@@ -130,4 +133,4 @@ def compile_program(
     """Rewrites the program's graph in place."""
     options = Options.checked(target=target, optimize=optimize, precision=precision)
     with compiling("a graph"):
-        return Model(generate(program, options, consume=False), threads)
+        return Model(generate(lambda: program, options, consume=False), threads)

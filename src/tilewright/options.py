@@ -20,6 +20,9 @@ EVERY_NODE = "*"
 Bits: TypeAlias = int | Mapping[str, int | None] | None
 """`precision` as a caller gives it."""
 
+Targets: TypeAlias = str | Sequence[str]
+"""A target's name, or several in order of preference."""
+
 Shapes: TypeAlias = Mapping[str, Sequence[int | str | None]]
 """By input: a number pins a size, a string names it, and None leaves it as the model has it."""
 
@@ -78,7 +81,7 @@ def _fits(pattern: str, names: Sequence[str]) -> bool:
 class Options:
     """All that decides a model's code, beside its source and the machine."""
 
-    target: str = "host"
+    target: str | tuple[str, ...] = "host"
     shapes: Shapes = field(default_factory=dict)
     function: str | None = None
     optimize: bool = True
@@ -91,11 +94,15 @@ class Options:
     weights: Mapping[str, Weight] = field(default_factory=dict)
     """By name, what an ONNX model takes in place of its own."""
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,) if isinstance(self.target, str) else self.target
+
     @classmethod
     def checked(
         cls,
         *,
-        target: str = "host",
+        target: object = "host",
         shapes: object = None,
         function: object = None,
         optimize: object = True,
@@ -108,7 +115,7 @@ class Options:
         if not isinstance(function, str | None):
             raise Error(f"function must be a name, not {function!r:.80}")
         return cls(
-            target,
+            checked_target(target),
             _checked_shapes(shapes),
             function,
             bool(optimize),
@@ -117,6 +124,13 @@ class Options:
             _checked_state(state),
             bool(strict),
         )
+
+
+def checked_target(target: object) -> str | tuple[str, ...]:
+    names = target if isinstance(target, list | tuple) else [target]
+    if not names or not all(isinstance(x, str) for x in names):
+        raise Error(f"target must be a name or a list of names, not {target!r:.80}")
+    return tuple(map(str, names)) if len(names) > 1 else str(names[0])
 
 
 def checked_precision(precision: object, may_miss: bool = False) -> Precision:

@@ -7,7 +7,8 @@ legalize    vector IR on registers and tiles            vector/
 lower       LLVM IR, then object code                   codegen/
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -26,7 +27,7 @@ from tilewright.ir.origins import labels_of
 from tilewright.ir.program import Program
 from tilewright.ir.verifier import MalformedGraphError, verify
 from tilewright.kernels.launches import Launch
-from tilewright.options import ByNode
+from tilewright.options import ByNode, Options
 from tilewright.passes.assemble import assemble_concats
 from tilewright.passes.budgets import product_names
 from tilewright.passes.context import Context
@@ -207,3 +208,11 @@ def lower(program: Program, context: Context, consume: bool = False) -> Compiled
     """Rewrites the program in place, and leaves the later stages to be asked for."""
     run_passes(program, context)
     return Compiled(program, context, consume=consume)
+
+
+def lower_each(
+    read: Callable[[], Program], options: Options, cache: bool = False, consume: bool = True
+) -> Iterator[Compiled]:
+    """For each target in turn, from a program of its own."""
+    for target in Context.of(options).fleet:
+        yield lower(read(), replace(Context.of(options, cache), target=target), consume)

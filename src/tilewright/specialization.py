@@ -15,6 +15,7 @@ from tilewright.progress import LOGGER, compiling
 from tilewright.runtime import cpu
 from tilewright.runtime.executable import Compilation, Executable
 from tilewright.runtime.guards import Guard, Request
+from tilewright.runtime.sharing import joined
 
 if TYPE_CHECKING:
     from tilewright.frontends.onnx import Reader
@@ -28,18 +29,17 @@ SMALL_INPUT = 256
 
 
 def generate(
-    program: Program, options: Options, consume: bool = True, cache: bool = False
+    read: Callable[[], Program], options: Options, consume: bool = True, cache: bool = False
 ) -> Executable:
-    """With `consume`, the program is left without its weights."""
-    from tilewright.passes.context import Context
-    from tilewright.pipeline import lower
+    """`read` is called once for each target. With `consume`, its programs lose their weights."""
+    from tilewright.pipeline import lower_each
 
-    return lower(program, Context.of(options, cache), consume).executable
+    return joined(x.executable for x in lower_each(read, options, cache, consume))
 
 
 def settings_of(options: Options) -> str:
     """All that decides the code, but for the model."""
-    features = sorted(cpu.host_features()) if options.target == "host" else ()
+    features = sorted(cpu.host_features()) if "host" in options.targets else ()
     host = cpu.host_architecture(), cpu.host_system(), features
     return repr((replace(options, data_folder=None), host))
 
@@ -110,18 +110,21 @@ class VariantBuilder:
         program = self._program(call, tried)
         reason = f"its code assumes that {tried[0][1]}" if tried else "it has no code yet"
         LOGGER.info("a call needs a variant of %s, as %s", self._label, reason)
-        executable = self._executable(program)
+        executable = self._executable(program, lambda: self._program(call, tried))
         for other, guard in tried[:1]:
             if other.interface.state != executable.interface.state:
                 raise InputError(f"a stream's state needs it to be so that {guard}")
         return executable
 
-    def _executable(self, program: Program) -> Executable:
-        subject = f"a variant of {self._label}"
+    def _executable(self, program: Program, read_again: Callable[[], Program]) -> Executable:
+        subject, unused = f"a variant of {self._label}", [program]
+
+        def read() -> Program:
+            return unused.pop() if unused else read_again()
 
         def compile() -> Executable:
             with compiling(subject):
-                return generate(program, self._options, cache=self._cache is not None)
+                return generate(read, self._options, cache=self._cache is not None)
 
         if self._cache is None or self._fingerprint is None:
             return compile()

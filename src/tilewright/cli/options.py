@@ -31,6 +31,10 @@ ModelPath = Annotated[
     Argument(metavar="MODEL", help="An .onnx, .pt2, .gguf, .mlir or .json file, or a folder."),
 ]
 Target = Annotated[str, Option(help="host, or a name such as x86-64-avx2 or aarch64-sme-macos.")]
+Targets = Annotated[
+    list[str] | None,
+    Option("--target", help="host, or a name such as x86-64-avx2. Give several, the best first."),
+]
 Threads = Annotated[int | None, Option(min=1, help="By default, one for each usable core.")]
 Shapes = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1x128", help="Pins an input's shape.")
@@ -89,7 +93,7 @@ def parse_precision(text: str | None) -> Any:
 
 
 def settings(
-    target: str,
+    target: str | list[str],
     shape: list[str] | None,
     function: str | None,
     optimize: bool,
@@ -99,7 +103,7 @@ def settings(
     strict: bool = True,
 ) -> Options:
     return Options.checked(
-        target=target,
+        target=",".join([target] if isinstance(target, str) else target).split(","),
         shapes=parse_shapes(shape),
         function=function,
         optimize=optimize,

@@ -69,7 +69,7 @@ def compile(
         Path | None, Option(help="A folder for an object file, a C header and the weights.")
     ] = None,
     name: Annotated[str, Option(help="The prefix of the export's files and symbols.")] = "model",
-    target: options.Target = "host",
+    target: options.Targets = None,
     shape: options.Shapes = None,
     function: options.Function = None,
     optimize: options.Optimize = True,
@@ -79,22 +79,24 @@ def compile(
     strict: options.Strict = True,
 ) -> None:
     """Compiles a model to a .tw file, or for a C program."""
-    from tilewright.pipeline import lower
+    from tilewright.pipeline import lower_each
     from tilewright.runtime import saved
+    from tilewright.runtime.sharing import joined
     from tilewright.shipping import export as c_export
 
     if not output and not export:
         raise Error("say where the result goes: -o FILE.tw, or --export DIR")
-    settings = options.settings(target, shape, function, optimize, precision, only, state, strict)
+    names = target or "host"
+    settings = options.settings(names, shape, function, optimize, precision, only, state, strict)
     exported = c_export.paths_of(export, name) if export else []
     options.refuse_overwriting(model, None, output, *exported)
     written = []
     with working(f"Compiling {model}"):
-        compiled = lower(*options.read_program(model, settings), consume=True)
+        each = list(lower_each(lambda: options.read_program(model, settings)[0], settings))
         if export:
-            written += c_export.export(compiled, export, name)
+            written += c_export.export(each, export, name)
         if output:
-            saved.write(compiled.executable, output)
+            saved.write(joined(x.executable for x in each), output)
             written.append(output)
     for path in written:
         say(f"wrote {path}")

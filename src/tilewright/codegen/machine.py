@@ -59,6 +59,10 @@ def emit_assembly(texts: Sequence[str], target: Target) -> str:
     return ParsedModule(texts, target).emit(as_object=False).decode()
 
 
+def llvm_features(target: Target) -> str:
+    return ",".join(f"+{_LLVM_NAMES.get(x, x)}" for x in sorted(target.features))
+
+
 @cache
 def _initialize() -> None:
     llvm.initialize_all_targets()
@@ -73,10 +77,9 @@ class _Machines(threading.local):
         key = target.triple, target.features, cold
         if key not in self._made:
             _initialize()
-            features = (_LLVM_NAMES.get(feature, feature) for feature in sorted(target.features))
             self._made[key] = llvm.Target.from_triple(target.triple).create_target_machine(
                 cpu="generic",
-                features=",".join(f"+{feature}" for feature in features),
+                features=llvm_features(target),
                 opt=0 if cold else 2,
                 reloc="pic",
                 codemodel="small",

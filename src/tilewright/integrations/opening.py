@@ -18,9 +18,8 @@ from tilewright.integrations.ort_options import (
     entry_of,
     is_native,
 )
-from tilewright.options import Options, Precision, Weight
+from tilewright.options import Options, Precision, Targets, Weight
 from tilewright.records import record
-from tilewright.runtime import cpu, loader
 from tilewright.runtime.edges import Absent
 from tilewright.runtime.executable import Port
 from tilewright.runtime.instance import CONTROLS, StoppedError
@@ -37,7 +36,7 @@ class Settings:
 
     precision: Precision | None = None
     outputs: Sequence[str] | None = None
-    target: str = "host"
+    target: Targets = "host"
     mapped: bool = False
 
 
@@ -83,13 +82,12 @@ def is_saved(source: object) -> bool:
     return isinstance(source, str) and Path(source).suffix == ".tw"
 
 
-def require_runnable(target: str) -> None:
+def require_runnable(target: Targets) -> None:
     if target == "host":
         return
-    from tilewright.targets import find_target
+    from tilewright.targets.fleet import find_fleet, runs_here
 
-    found = find_target(target)
-    if found.triple != loader.host_triple() or not found.features <= cpu.host_features():
+    if not any(map(runs_here, find_fleet(Options.checked(target=target).targets))):
         raise Error(f"a session runs where it is opened, and this machine is no {target!r}")
 
 

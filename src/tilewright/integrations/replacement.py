@@ -10,7 +10,7 @@ from tilewright.integrations.binding import IOBinding, OrtValue
 from tilewright.integrations.opening import Settings, require_runnable
 from tilewright.integrations.ort_errors import as_ours
 from tilewright.integrations.session import InferenceSession
-from tilewright.options import Bits, checked_precision
+from tilewright.options import Bits, Targets, checked_precision
 
 
 class ReplacedSession(InferenceSession):
@@ -32,7 +32,7 @@ class ReplacedSession(InferenceSession):
 
 
 def replace_onnxruntime(
-    precision: Bits = None, *, target: str = "host", mapped: bool = False
+    precision: Bits = None, *, target: Targets = "host", mapped: bool = False
 ) -> None:
     """Makes every ONNX Runtime session that is opened from now on a Tilewright one.
 

@@ -18,7 +18,7 @@ from tilewright.integrations.opening import Opened, Settings, is_saved, open_mod
 from tilewright.integrations.ort_errors import also, of_loading, of_running
 from tilewright.integrations.ort_options import is_native
 from tilewright.integrations.run_log import RunLog
-from tilewright.options import Bits, checked_precision
+from tilewright.options import Bits, Targets, checked_precision
 from tilewright.runtime.executable import ANY_RANK, Port
 from tilewright.runtime.model import Model
 
@@ -103,7 +103,7 @@ class InferenceSession:
         *,
         precision: Bits = None,
         outputs: Sequence[str] | None = None,
-        target: str | None = None,
+        target: Targets | None = None,
         mapped: bool | None = None,
         **kwargs: object,
     ) -> None:

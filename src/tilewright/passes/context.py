@@ -9,7 +9,8 @@ from tilewright.ir.graph import Sources
 from tilewright.ir.scaled import Channels
 from tilewright.options import FULL_PRECISION, Options, Precision
 from tilewright.records import record
-from tilewright.targets import Target, find_target
+from tilewright.targets import Target
+from tilewright.targets.fleet import Fleet, find_fleet, preferred
 
 
 @record
@@ -38,7 +39,11 @@ class Context:
     """The names of those that score a vocabulary, and would get fewer than 8 bits."""
     channels: Mapping[str, Channels] = field(default_factory=dict)
     """By a product's name, how large its inputs are."""
+    fleet: Fleet = ()
+    """All the targets that the model is compiled for, which share its weights where they can."""
 
     @classmethod
     def of(cls, options: Options, cache: bool = False) -> Self:
-        return cls(find_target(options.target), options.optimize, options.precision, cache=cache)
+        """Of several targets, for the one that this machine would run."""
+        fleet = find_fleet(options.targets)
+        return cls(preferred(fleet), options.optimize, options.precision, cache=cache, fleet=fleet)

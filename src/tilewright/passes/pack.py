@@ -82,8 +82,9 @@ def pack_weights(graph: Graph, context: Context) -> None:
             weights, axes = found
             instruction = target.product(dtype, a.dtype, weights.dtype, _pairs_fit(weights))
             if instruction.loads(weights.dtype):
-                plan, ways = Plan.of(instruction, columns, weights.dtype), instruction.ways
-                depth, columns = ints(weights.shape[-2:])
+                (depth, columns), ways = ints(weights.shape[-2:]), instruction.ways
+                plan = Plan.of(instruction, columns, weights.dtype)
+                plan = plan.shared_by(context.fleet, columns)
                 packed = b.emit(Pack(plan.width, ways), weights)
                 unpacked = b.emit(Unpack(columns, ways, -depth % ways), packed)
                 return b.emit(Product(op.dtype, plan), a, b.broadcast(unpacked, right.shape, axes))

@@ -14,6 +14,7 @@ from tilewright.ir.ops import MatMul
 from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
+from tilewright.targets.fleet import Fleet, shared_width
 
 MOST_ROWS = 144
 MOST_WORDS = 400
@@ -48,6 +49,10 @@ class Plan:
         width = instruction.panel_width(columns)
         plan = Plan(instruction, width, U32, format)
         return replace(plan, depth=max(MOST_WORDS // plan.left_step, 1))
+
+    def shared_by(self, fleet: Fleet, columns: int) -> Plan:
+        """With panels that the other targets of a file can read too, if that costs little."""
+        return replace(self, width=shared_width(fleet, self.instruction, columns))
 
     @property
     def sums(self) -> DType:

@@ -11,7 +11,7 @@ from tilewright.ir.graph import Node, Sources
 from tilewright.ir.origins import module_of
 from tilewright.ir.program import Program
 from tilewright.ir.scaled import ScaledAttention
-from tilewright.options import Bits, Options, Shapes, StatePairs
+from tilewright.options import Bits, Options, Shapes, StatePairs, Targets
 from tilewright.passes.context import Context, Remark
 from tilewright.pipeline import Compiled, pass_names, run_passes
 from tilewright.plans.products import ScaledProduct
@@ -55,7 +55,7 @@ class Report:
 def explain(
     source: Source,
     *,
-    target: str = "host",
+    target: Targets = "host",
     shapes: Shapes | None = None,
     function: str | None = None,
     optimize: bool = True,

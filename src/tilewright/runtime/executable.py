@@ -100,6 +100,15 @@ class Executable:
     """For profiles: each one's kernel, and the parts of the model that it computes."""
     mixtures: tuple[Mixture, ...] = ()
     """The constants that a file leaves out."""
+    alternatives: tuple["Executable", ...] = ()
+    """The same model for further targets, in order, for a CPU that cannot run this code."""
+
+    @property
+    def by_target(self) -> tuple["Executable", ...]:
+        """Each alone, in order of preference."""
+        return (
+            (replace(self, alternatives=()), *self.alternatives) if self.alternatives else (self,)
+        )
 
     @property
     def objects(self) -> tuple[bytes, ...]:

@@ -46,6 +46,12 @@ def why_unrunnable(executable: Executable) -> str | None:
     return None
 
 
+def for_this_machine(executable: Executable) -> Executable:
+    """The code of the first target that it can run, or else of the last resort."""
+    each = executable.by_target
+    return next((x for x in each[:-1] if not why_unrunnable(x)), each[-1])
+
+
 class Instance:
     """Any number of threads may run one at once. Dropping it frees its code and its heap."""
 

@@ -10,7 +10,7 @@ from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable, TensorSpec
 from tilewright.runtime.files import checked_path, refuse_overwriting
-from tilewright.runtime.instance import why_unrunnable
+from tilewright.runtime.instance import for_this_machine, why_unrunnable
 from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.stream import Stream
 from tilewright.runtime.threads import thread_count
@@ -138,7 +138,7 @@ class Model:
     @property
     def _executable(self) -> Executable:
         """For tools that work on one piece of code."""
-        return self._code("treated as one piece of code").variants[0]
+        return for_this_machine(self._code("treated as one piece of code").variants[0])
 
     def _code(self, action: str) -> Compilation:
         if self._variants.first is None:
@@ -159,7 +159,7 @@ def load(
     """
     compilation = saved.read(checked_path(path, "a saved model"), mapped)
     for executable in compilation.variants:
-        if reason := why_unrunnable(executable):
+        if reason := why_unrunnable(for_this_machine(executable)):
             raise Error(f"{path} cannot run here: {reason}")
     return Model(compilation, threads)
 

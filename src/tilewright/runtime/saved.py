@@ -110,7 +110,8 @@ def chunks(compilation: Compilation) -> list[Chunk]:
     if compilation.interface != first.interface:
         described["interface"] = encode(compilation.interface)
     description = json.dumps(described).encode()
-    code = b"".join(code for x in compilation.variants for code in x.objects)
+    each = (x for variant in compilation.variants for x in variant.by_target)
+    code = b"".join(code for x in each for code in x.objects)
     used = _HEADER_SIZE + len(description) + len(code)
     padding = bytes(-used % _PAGE)
     extents = _EXTENTS.pack(len(description), len(code), used + len(padding), weights.size)
@@ -136,6 +137,7 @@ def _describe(executable: Executable, weights: WeightsArea) -> dict[str, Any]:
         "mixtures": encode(executable.mixtures),
         "indirect": not executable.takes_block,
         "launches": executable.launches,
+        "alternatives": [_describe(x, weights) for x in executable.alternatives],
     }
 
 
@@ -179,6 +181,7 @@ def _parse(whole: Bytes, label: str, filled: Iterable[int] = ()) -> Compilation:
             guards=decode(item.get("guards", [])),
             takes_block=takes_block,
             launches=decode(item.get("launches", [])),
+            alternatives=tuple(map(variant, item.get("alternatives", []))),
         )
 
     try:

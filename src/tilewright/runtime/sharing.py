@@ -1,7 +1,7 @@
-"""Lets the variants of a model keep one copy of the weights that they pack alike."""
+"""Lets the variants and targets of a model keep one copy of the weights that they pack alike."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,15 @@ _SAMPLED = 64
 _COMPARED = 1 << 20
 
 
-def share_constants(executable: Executable, others: Sequence[Executable]) -> Executable:
+def joined(by_target: Iterable[Executable], known: Sequence[Executable] = ()) -> Executable:
+    """The first, with the rest as its alternatives. None repeats a constant of those `known`."""
+    kept: list[Executable] = []
+    for executable in by_target:
+        kept.append(_share_constants(executable, [*known, *kept]))
+    return replace(kept[0], alternatives=tuple(kept[1:]))
+
+
+def _share_constants(executable: Executable, others: Sequence[Executable]) -> Executable:
     """The same code, with the constants that `others` have, and a compact copy of the rest."""
     if not others:
         return executable

@@ -13,8 +13,8 @@ from tilewright.runtime.dtypes import DType
 from tilewright.runtime.edges import PLAIN, Absent, Array, Crossing, Vocabulary
 from tilewright.runtime.executable import Compilation, Executable, Interface, Port, TensorSpec
 from tilewright.runtime.guards import BrokenGuardError, Guard, Request, Value
-from tilewright.runtime.instance import instantiate
-from tilewright.runtime.sharing import share_constants
+from tilewright.runtime.instance import for_this_machine, instantiate
+from tilewright.runtime.sharing import joined
 from tilewright.runtime.shield import shielded
 
 MOST_VARIANTS = 16
@@ -37,8 +37,9 @@ def refusal_in(error: InputError) -> Refusal:
 class Variant:
     """One loaded executable, with its edges."""
 
-    def __init__(self, executable: Executable, threads: int) -> None:
-        self.executable = executable
+    def __init__(self, for_all_targets: Executable, threads: int) -> None:
+        self.for_all_targets = for_all_targets
+        self.executable = executable = for_this_machine(for_all_targets)
         self.instance = instantiate(executable, threads)
         self.refuses_misfits = not any(isinstance(guard, Value) for guard in executable.guards)
         """Whether it can be run without testing its guards first."""
@@ -82,7 +83,7 @@ class Variants:
     @property
     def compilation(self) -> Compilation:
         ordered = sorted(self._kept, key=lambda variant: variant is not self.first)
-        return replace(self._compilation, variants=tuple(x.executable for x in ordered))
+        return replace(self._compilation, variants=tuple(x.for_all_targets for x in ordered))
 
     def run(
         self,
@@ -118,9 +119,9 @@ class Variants:
         with shielded(), self._build_lock:
             kept = self._kept
             if all(variant in failed for variant in kept):  # Or another thread has added one.
-                others = [variant.executable for variant in kept]
+                others = [x for variant in kept for x in variant.for_all_targets.by_target]
                 executable = self._build(call, [(x.executable, y) for x, y in failed.items()])
-                executable = share_constants(executable, others)
+                executable = joined(executable.by_target, others) if others else executable
                 variant = Variant(executable, self._threads)
                 self.first = self.first or variant
                 self._keep(variant)

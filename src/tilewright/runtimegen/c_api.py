@@ -39,10 +39,18 @@ _NO_MEMORY = "there is not enough memory"
 
 
 @dataclass(frozen=True)
+class TargetCode:
+    entry: str
+    features: frozenset[str]
+    first_constant: int
+
+
+@dataclass(frozen=True)
 class Exported:
     """What the functions know about their model."""
 
-    entry: str
+    targets: tuple[TargetCode, ...]
+    """In order of preference."""
     input_count: int
     output_count: int
     constant_count: int
@@ -51,7 +59,6 @@ class Exported:
     """A positive multiple of `ALIGNMENT`."""
     checksum: tuple[int, int]
     """Of the weights: the sum of their 32-bit words, and the sum of its running values."""
-    features: frozenset[str]
     plan: bytes | None
     """That of its streams, if it has state."""
 
@@ -98,11 +105,7 @@ def create(
     chosen = b.convert(threads, I64)
     problem = f"threads must be from 0 to {MAX_THREADS}, not %1$ld"
     _fail_if(b, ~b.is_below(chosen, MAX_THREADS + 1), Status.BAD_INPUT, problem, chosen)
-    for feature in sorted(model.features):
-        if feature not in cpu(b).features:
-            raise UnsupportedError(f"a C export cannot check for the CPU feature '{feature}'")
-        problem = f"the model needs {feature}, which this CPU lacks"
-        _fail_if(b, ~cpu(b).has_feature(feature), Status.WRONG_CPU, problem)
+    target = _choose_target(b, model)
     problem = f"the weights have %1$ld bytes, not {model.weights_bytes}"
     _fail_if(b, b.differ(size, model.weights_bytes), Status.WRONG_WEIGHTS, problem, size)
     problem = "the weights are damaged, or are another model's"
@@ -114,7 +117,7 @@ def create(
     chosen = b.select(chosen > 0, chosen, default)
     with b.when(chosen > 1):  # Workers outlive the model, and so must their code.
         system(b).keep_loaded(b.coerce(_WATCHES_FORKS(b)))
-    result.value = new_handle(b, weights, chosen, model=model)
+    result.value = new_handle(b, weights, chosen, target, model=model)
     _fail_if(b, b.is_null(result.value), Status.OUT_OF_MEMORY, _NO_MEMORY)
     return b.constant(Status.OK, STATUS)
 
@@ -247,7 +250,9 @@ def has_checksum(b: Code, weights: Pointer, *, model: Exported) -> Flag:
 
 
 @routine
-def new_handle(b: Code, weights: Pointer, threads: Int, *, model: Exported) -> Ref[Handle]:
+def new_handle(
+    b: Code, weights: Pointer, threads: Int, target: Int, *, model: Exported
+) -> Ref[Handle]:
     """Null if there is no memory."""
     handle = libc.new(b, Handle)
     b.return_if(b.is_null(handle), None)
@@ -257,7 +262,7 @@ def new_handle(b: Code, weights: Pointer, threads: Int, *, model: Exported) -> R
             destroy(b, handle)
             b.return_now(None)
 
-    handle.entry, handle.weights = b.imported(model.entry), weights
+    handle.weights = weights
     handle.input_count, handle.output_count = model.input_count, model.output_count
     handle.threads, handle.parallel_for = threads, pool.parallel_for
     handle.plan = b.data(model.plan) if model.plan else None
@@ -275,6 +280,10 @@ def new_handle(b: Code, weights: Pointer, threads: Int, *, model: Exported) -> R
             offset = b.load(Type(I64), b.offset(handle.weights, i, I64))
             b.store(b.offset(handle.weights, offset), b.offset(handle.table, i, I64))
         handle.weights = handle.table
+    for number, code in enumerate(model.targets):
+        with b.when(b.equal(target, number)):
+            handle.entry = b.imported(code.entry)
+            handle.weights = b.offset(handle.weights, code.first_constant, I64)
     return handle
 
 
@@ -298,6 +307,22 @@ def report(b: Code, template: Pointer, first: Int, second: Int) -> None:
             length.value += 1
             at.value += b.convert(is_escape, I64) + 1
     b.store(b.constant(0, Type(U8)), b.offset(message, length.value))
+
+
+def _choose_target(b: Code, model: Exported) -> Value:
+    """The number of the first that the CPU runs. With none, the caller fails."""
+    chosen = variable(b, 0)
+    for number, code in enumerate(model.targets):
+        for feature in sorted(code.features):
+            if feature not in cpu(b).features:
+                raise UnsupportedError(f"a C export cannot check for the CPU feature '{feature}'")
+            with b.when(b.equal(chosen.value, number)):
+                is_missing = ~cpu(b).has_feature(feature)
+                if number == len(model.targets) - 1:
+                    problem = f"the model needs {feature}, which this CPU lacks"
+                    _fail_if(b, is_missing, Status.WRONG_CPU, problem)
+                chosen.value += b.convert(is_missing, I64)
+    return b.coerce(chosen.value)
 
 
 def _fail_if(b: Code, condition: Value, status: Status, problem: str, detail: Argument = 0) -> None:

@@ -75,7 +75,7 @@ def _link(executable: Executable, folder: Path) -> Path:
     _, system = interface.platform_of(executable)
     if system != "linux":
         raise UnsupportedError(f"only Linux code can be emulated, and this is {executable.triple}")
-    runtime = interface.runtime_source(executable, "model", executable.entry)
+    runtime = interface.runtime_source(executable, "model", [executable.entry])
     sources = {
         "driver.c": interface.read_part("driver.c").encode(),
         **{f"model{i}.o": code for i, code in enumerate(executable.objects)},

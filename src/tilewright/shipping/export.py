@@ -1,13 +1,15 @@
 """The C export: an object file, a header and the weights, for any target from any host."""
 
+import re
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.codegen.machine import emit_object
-from tilewright.errors import Error
+from tilewright.codegen.machine import emit_object, llvm_features
+from tilewright.errors import Error, UnsupportedError
 from tilewright.pipeline import Compiled
 from tilewright.runtime.files import Chunk, write_atomically
+from tilewright.runtime.sharing import joined
 from tilewright.runtimegen.machine import optimized
 from tilewright.shipping import interface
 
@@ -16,16 +18,21 @@ def paths_of(folder: Path, name: str) -> list[Path]:
     return [folder / f"{name}.{suffix}" for suffix in ("weights", "o", "h")]
 
 
-def export(compiled: Compiled, folder: Path, name: str) -> list[Path]:
+def export(compiled: Compiled | list[Compiled], folder: Path, name: str) -> list[Path]:
     """Writes `name`.o, `name`.h and `name`.weights, and returns their paths.
 
-    Every global symbol starts with `name`, so several models link into one program.
+    Every global symbol starts with `name`, so several models link into one program. A list
+    has the model for each of several targets.
     """
     interface.check_name(name)
-    executable, entry = compiled.executable, f"{name}_entry"
+    each = compiled if isinstance(compiled, list) else [compiled]
+    executable = joined(x.executable for x in each)
     executable.require_tensors("the C export")
-    runtime = optimized(interface.runtime_source(executable, name, entry), executable.triple)
-    code = emit_object([runtime, _renamed(compiled.llvm, executable.entry, entry)], compiled.target)
+    if any(x.interface != executable.interface for x in executable.alternatives):
+        raise UnsupportedError("these targets keep state in different types: export each alone")
+    entries = [f"{name}_entry{number or ''}" for number in range(len(each))]
+    runtime = optimized(interface.runtime_source(executable, name, entries), executable.triple)
+    code = emit_object([runtime, *map(_module, each, entries)], each[-1].target)
     contents: list[list[Chunk]] = [
         interface.weights_file(executable),
         [code],
@@ -41,9 +48,14 @@ def export(compiled: Compiled, folder: Path, name: str) -> list[Path]:
     return list(files)
 
 
-def _renamed(text: str, old: str, new: str) -> str:
-    """The module, with its entry under a new name that a shared library does not export."""
+def _module(compiled: Compiled, name: str) -> str:
+    """Its entry gets a name that a shared library does not export.
+
+    Each function names its own CPU features, as it may share an object file with other targets'.
+    """
+    features = f'"target-features"="{llvm_features(compiled.target)}"'
+    text = re.sub(r"(?m)^define .* nounwind", lambda x: f"{x[0]} {features}", compiled.llvm)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        entry = module.get_function(old)
-        entry.name, entry.visibility = new, "hidden"
+        entry = module.get_function(compiled.executable.entry)
+        entry.name, entry.visibility = name, "hidden"
         return str(module)

@@ -3,8 +3,9 @@
 import ctypes
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
+from itertools import accumulate
 from string import Template
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilewright.runtime.native.streams import NativeStream
 from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.saved import WeightsArea
 from tilewright.runtimegen import c_runtime
-from tilewright.runtimegen.c_api import Exported
+from tilewright.runtimegen.c_api import Exported, TargetCode
 
 _PLATFORMS = {triple: platform for platform, triple in cpu.TRIPLES.items()}
 _PIECE = 1 << 20
@@ -49,7 +50,7 @@ def header(executable: Executable, name: str) -> str:
         name=name,
         triple=executable.triple,
         libraries="MinGW" if platform_of(executable)[1] == "windows" else "-lm -lpthread",
-        features=" ".join(sorted(executable.features)),
+        features="\n// or else: ".join(" ".join(sorted(x.features)) for x in executable.by_target),
         inputs=_listing(executable.inputs),
         outputs=_listing(executable.outputs),
         input_count=len(executable.inputs),
@@ -79,16 +80,19 @@ def _listing(specs: Iterable[TensorSpec]) -> str:
     return "\n".join(lines) or "//   none"
 
 
-def _table_length(executable: Executable) -> int:
-    return 0 if executable.takes_block else len(executable.constants)
+def _table_starts(executable: Executable) -> list[int]:
+    """Where each target's constants start in the one table, and last where that ends."""
+    lengths = (0 if x.takes_block else len(x.constants) for x in executable.by_target)
+    return list(accumulate(lengths, initial=0))
 
 
 def weights_file(executable: Executable) -> list[Chunk]:
     """The offset of each constant, the constants, and zeros up to the next multiple of 64, so that
     the file is never empty."""
-    area, table = WeightsArea(), np.zeros(_table_length(executable), "<i8")
+    area, table = WeightsArea(), np.zeros(_table_starts(executable)[-1], "<i8")
     area.extent(table.view(np.uint8))
-    table[:] = [area.extent(x)[0] for x in executable.constants][: table.size]
+    constants = (x for code in executable.by_target for x in code.constants)
+    table[:] = [area.extent(x)[0] for x in constants][: table.size]
     return [*area.chunks, bytes(abi.ALIGNMENT - area.size % abi.ALIGNMENT)]
 
 
@@ -104,16 +108,16 @@ def checksum(executable: Executable) -> tuple[int, int]:
     return total % 2**64, totals % 2**64
 
 
-def runtime_source(executable: Executable, name: str, entry: str) -> str:
-    """LLVM IR that defines the header's functions, and calls the model by the symbol `entry`."""
+def runtime_source(executable: Executable, name: str, entries: Sequence[str]) -> str:
+    """LLVM IR that defines the header's functions. `entries` has a symbol for each target."""
+    starts, features = _table_starts(executable), (x.features for x in executable.by_target)
     model = Exported(
-        entry=entry,
+        targets=tuple(map(TargetCode, entries, features, starts)),
         input_count=len(executable.inputs),
         output_count=len(executable.outputs),
-        constant_count=_table_length(executable),
+        constant_count=starts[-1],
         weights_bytes=sum(map(len, weights_file(executable))),
         checksum=checksum(executable),
-        features=executable.features,
         plan=StreamPlan(executable).data if executable.interface.state else None,
     )
     return c_runtime(*platform_of(executable), name, model)

@@ -19,6 +19,7 @@ from tilewright.runtime.files import refuse_overwriting
 from tilewright.runtime.shield import shielded
 
 if TYPE_CHECKING:
+    from tilewright.ir.program import Program
     from tilewright.pipeline import Compiled
 
 MOST_KEPT = 16 << 20
@@ -29,7 +30,8 @@ MOST_KEPT = 16 << 20
 class Provenance:
     """A `runtime.model.Source`."""
 
-    lower: Callable[[], Compiled]
+    lower: Callable[[], list[Compiled]]
+    """For each target."""
     files: tuple[Path, ...] = ()
 
     @shielded()
@@ -66,14 +68,16 @@ def provenance_of(
                 "model was compiled: compile it again"
             )
 
-    def lower() -> Compiled:
-        from tilewright.passes.context import Context
-        from tilewright.pipeline import lower
-
+    def read_again() -> Program:
         require_unchanged(Origin(source))
         program = read(source, options)
         require_unchanged(Origin(source))
-        return lower(program, Context.of(options), consume=True)
+        return program
+
+    def lower() -> list[Compiled]:
+        from tilewright.pipeline import lower_each
+
+        return list(lower_each(read_again, options))
 
     files = (origin.path, *(origin.path.parent / name for name in names)) if origin.path else ()
     return Provenance(lower, files)

@@ -71,8 +71,11 @@ class ProductInstruction:
         lanes, widest = self.shape.n, self.tile[1]
         if not isinstance(columns, int):
             return max(2 * lanes, min(16, widest))
-        # Each step of K loads a column of A whatever the width.
-        return min(range(widest, 0, -lanes), key=lambda x: (x / lanes + 0.3) * -(-columns // x))
+        return min(range(widest, 0, -lanes), key=lambda x: self.cost(x, columns))
+
+    def cost(self, width: int, columns: int) -> float:
+        """Of a step of K in tiles so wide. Each loads a column of A whatever its width."""
+        return (width / self.shape.n + 0.3) * -(-columns // width)
 
     def is_exact(self, left: DType, right: DType, pairs_fit: bool) -> bool:
         """Whether it serves for all values of these types.

@@ -67,21 +67,32 @@ class Microkernel(Routine):
         cover(frame.b, frame.target, Arguments(*arguments))
 
     def _cover_exactly(self, b: Builder, target: Target, given: Arguments) -> None:
-        """A tile of each lesser height, so that no FMA is wasted on rows that do not exist."""
+        """A tile of each lesser height, so that no FMA is wasted on rows that do not exist.
+
+        A panel that is wider than a tile is taken in slivers, each of which stays in the first
+        cache while all of the rows pass.
+        """
         (height, widest), dtype = self.instruction.tile, self.instruction.result
         width = self.width if self.width <= widest else gcd(self.width, widest)
 
-        def strip(height: int, unroll: int, row: Value, carried: Values) -> Values:
-            tile = partial(self._tile, b, target, Type(dtype, (height, width)), unroll, row)
-            if width == self.width:
-                return tile(b.constant(0), carried)
-            return b.fold(0, self.width, width, carried, tile)
+        def sliver(column: Value, carried: Values) -> Values:
+            def tile(height: int, unroll: int, row: Value, carried: Values) -> Values:
+                type = Type(dtype, (height, width))
+                return self._tile(b, target, type, unroll, row, column, carried)
+
+            carried = b.fold(0, whole, height, carried, partial(tile, height, self.unroll))
+            for rest in range(1, height):
+                is_rest = b.compare("eq", given.rows - whole, rest)
+                carried = b.branch(
+                    is_rest, partial(tile, rest, 1, whole, carried), partial(list, carried)
+                )
+            return carried
 
         whole = given.rows - b.arith("rem", given.rows, height)
-        carried = b.fold(0, whole, height, [given.upcoming], partial(strip, height, self.unroll))
-        for rest in range(1, height):
-            with b.when(b.compare("eq", given.rows - whole, rest)):
-                strip(rest, 1, whole, carried)
+        if width == self.width:
+            sliver(b.constant(0), [given.upcoming])
+        else:
+            b.fold(0, self.width, width, [given.upcoming], sliver)
 
     def _cover_with_masks(self, b: Builder, target: Target, given: Arguments) -> None:
         """With a tile whose size is known only at run time."""

@@ -5,6 +5,7 @@ in order, so it has the bits that the microkernel would give it.
 """
 
 from functools import partial
+from math import ceil, prod
 
 from tilewright.ir.dtypes import DType
 from tilewright.kernels.routines import Frame, Routine
@@ -30,15 +31,19 @@ class MultiplyRow(Routine):
     parameters = (POINTER,) * 3 + (INDEX,) * 5
 
     def define(self, frame: Frame, arguments: Values) -> None:
+        lanes = frame.target.lanes(self.dtype)
+        most = prod(frame.target.product_tile)  # More sums would not stay in registers.
         for count in range(FEWEST_PANELS, MOST_PANELS + 1):
             with frame.b.when(frame.b.compare("eq", arguments[5], count)):
-                self._sum_panels(frame.b, arguments, count, frame.target.lanes(self.dtype))
+                columns = range(0, count * self.width, lanes)
+                run = ceil(len(columns) / ceil(len(columns) / most))
+                for start in range(0, len(columns), run):
+                    self._sum_columns(frame.b, arguments, columns[start : start + run])
 
-    def _sum_panels(self, b: Builder, arguments: Values, count: int, lanes: int) -> None:
+    def _sum_columns(self, b: Builder, arguments: Values, columns: range) -> None:
         """A register at a time: LLVM carries a vector of three round a loop as scalars."""
         a, first, product, stride, pitch, _, depth, resume = arguments
-        dtype, stored, sums = self.dtype, self.stored, Type(self.dtype, (lanes,))
-        columns = range(0, count * self.width, lanes)
+        dtype, stored, sums = self.dtype, self.stored, Type(self.dtype, (columns.step,))
         panels = [
             b.offset(b.offset(first, pitch * (j // self.width)), j % self.width, stored)
             for j in columns

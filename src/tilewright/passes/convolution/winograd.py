@@ -16,6 +16,7 @@ from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
 from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
+from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
 from tilewright.passes.narrow.formats import GRANULE, speed_of
 from tilewright.plans.products import Plan
@@ -103,14 +104,15 @@ def _fixed_or(size: Size, typical: int) -> int:
 
 
 def emit_winograd(
-    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], target: Target
+    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], context: Context
 ) -> Node | None:
     """None if the filters were designed rather than trained."""
     assert isinstance(w.op, ops.Constant)
     if (weights := channel_weights(w.op.value)) is None:
         return None
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
-    plan = Plan.of(target.multiply_add(F32), outputs, F32)
+    target = context.target
+    plan = Plan.of(target.multiply_add(F32), outputs, F32).shared_by(context.fleet, outputs)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))

@@ -143,7 +143,7 @@ def _with_words(
     channels: Channels | None = None,
 ) -> Node:
     """`words` has a row for each column of the product."""
-    plan = Plan.scaled(context.target, format, len(words))
+    plan = Plan.scaled(context.target, format, len(words)).shared_by(context.fleet, len(words))
     pack = NarrowAndPack(plan.width, format=format, source=coding, channels=channels)
     right = b.emit(Unpack(len(words)), b.emit(pack, b.emit(ops.Constant(words.T))))
     shared = b.broadcast(right, (*a.shape[:-2], *right.shape))
@@ -195,7 +195,7 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     if not _largest(values) < LARGEST_WEIGHT:
         return "its weights are huge or not finite"
     format = formats.format_for_floats(context.target, bits, depth // runs)
-    plan = Plan.scaled(context.target, format, columns)
+    plan = Plan.scaled(context.target, format, columns).shared_by(context.fleet, columns)
     channels = _channels(node, depth, context) if bits < 8 and not image else None
     pack = NarrowAndPack(plan.width, format=format, runs=runs, channels=channels)
     words = b.emit(Unpack(columns), b.emit(pack, weights))
