@@ -142,7 +142,8 @@ int main(void) {
   tilewright_tensor input = {x, TILEWRIGHT_FLOAT32, 2, {20, 512}}, output;
   m_model *model;
   if (!fread(x, sizeof x, 1, fopen("x.bin", "rb"))) return 1;
-  if (m_create(weights, size, 1, &model) || m_run(model, &input, &output)) return puts(m_error()), 0;
+  if (m_create(weights, size, 1, &model) || m_run(model, &input, &output))
+    return puts(m_error()), 0;
   return !fwrite(output.data, 20 * 384 * sizeof *x, 1, fopen("y.bin", "wb"));
 }
 """
