@@ -126,6 +126,15 @@ def test_profile(tilewright, tmp_path, model):
     assert {event["name"] for event in events} == {"attention_0", "transpose_1"}
 
 
+@pytest.mark.parametrize("model", ["m.onnx", "m.tw"])
+def test_simulate(tilewright, model):
+    tilewright("compile m.onnx -o m.tw")
+    report = tilewright(f"bench {model} --shape q=16x2x64x8 --simulate 32")
+    assert "Simulated on 32 cores" in report
+    assert re.search(r"^attention_0 +1 +\d+ +32 ", report, re.MULTILINE)
+    assert "--threads" in tilewright(f"bench {model} --simulate 32 --threads 2", fails=True)
+
+
 def test_kernels_are_named_by_the_modules_that_pytorch_records(tilewright, tmp_path):
     source = attention_model()
     for node in source.graph.node:

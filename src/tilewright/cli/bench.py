@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -14,7 +14,14 @@ from tilewright.errors import Error
 from tilewright.options import FULL_PRECISION, Options
 from tilewright.progress import working
 from tilewright.runtime.files import write_atomically
-from tilewright.runtime.threads import thread_count
+from tilewright.runtime.threads import MAX_THREADS, thread_count
+
+if TYPE_CHECKING:
+    from tilewright.ir.dtypes import Array
+    from tilewright.pipeline import Compiled
+    from tilewright.runtime.executable import Executable
+
+SHOWN_LIMITS = 10
 
 
 def bench(
@@ -26,6 +33,10 @@ def bench(
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Show the time by kernel.")] = False,
     trace: Annotated[Path | None, Option(help="Write the profile as a Chrome trace.")] = None,
+    simulate: Annotated[
+        int | None,
+        Option(min=1, max=MAX_THREADS, metavar="N", help="Predict the speed-up on N cores."),
+    ] = None,
     rounds: Annotated[int, Option(min=1, help="How many turns each engine gets.")] = 8,
     target: options.Target = "host",
     threads: options.Threads = None,
@@ -47,6 +58,11 @@ def bench(
     is_saved = model.suffix == ".tw"
     if is_saved and (precision is not None or only or state):
         raise Error(f"{model} is already compiled, so it takes no options of the compiler")
+    if simulate:
+        if profile or trace or vs or threads:
+            raise Error("--simulate cannot be combined with --profile, --trace, --vs or --threads")
+        _simulate(model, settings, options.parse_shapes(shape), inputs, simulate)
+        return
     if profile or trace:
         _profile(model, settings, options.parse_shapes(shape), inputs, trace, count)
         return
@@ -75,6 +91,57 @@ def bench(
         say(f"full precision: {full.seconds * 1e3:.3f} ms; precision={precision} has {gain}")
 
 
+def _loaded(
+    model: Path, settings: Options, shapes: Mapping[str, tuple[int, ...]], inputs: Path | None
+) -> tuple["Executable", "Compiled | None", dict[str, "Array"]]:
+    """The code, what the compiler knows of it unless it was saved, and a feed."""
+    from tilewright.pipeline import lower
+    from tilewright.runtime.plan import StreamPlan
+    from tilewright.timing.profile import with_chief_sources
+
+    if model.suffix == ".tw":
+        executable, compiled = tilewright.load(model)._executable, None
+        executable.require_tensors("a profile")
+    else:
+        compiled = lower(*options.read_program(model, settings))
+        executable = with_chief_sources(compiled)
+    feed = options.make_feed(StreamPlan(executable).fed, inputs, {} if compiled else shapes)
+    return executable, compiled, feed
+
+
+def _simulate(
+    model: Path,
+    settings: Options,
+    shapes: Mapping[str, tuple[int, ...]],
+    inputs: Path | None,
+    cores: int,
+) -> None:
+    from tilewright.timing.simulation import BARRIER, limiting_kernels, simulate
+
+    with working(f"Simulating {model}"):
+        executable, _, feed = _loaded(model, settings, shapes, inputs)
+        run = simulate(executable, feed, cores)
+    say(f"{options.describe(feed)}: {run.alone * 1e3:.3f} ms on one thread")
+    say(f"Simulated on {cores} cores, with memory left out:")
+    say(f"  the finer cut adds {run.added_work:.1%} of work, and uses {run.usage:.1%} of the cores")
+    say(f"  {run.alone / run.seconds:.1f}× the speed before barriers")
+    barriers = f"{run.barriers} barriers of {BARRIER * 1e6:.0f} µs"
+    say(f"  {run.alone / run.seconds_with_barriers:.1f}× with {barriers}\n")
+    table = [
+        [
+            row.name,
+            row.launches,
+            row.tasks,
+            row.threads,
+            f"{row.seconds * 1e3:.3f}",
+            f"{row.idle / run.seconds:.1%}",
+            name_some(row.sources),
+        ]
+        for row in limiting_kernels(executable, run)[:SHOWN_LIMITS]
+    ]
+    show_table(["kernel", " launches", " tasks", " threads", " ms", " lost", "nodes"], table)
+
+
 def _profile(
     model: Path,
     settings: Options,
@@ -83,25 +150,11 @@ def _profile(
     trace: Path | None,
     threads: int,
 ) -> None:
-    from tilewright.pipeline import lower
-    from tilewright.runtime.plan import StreamPlan
     from tilewright.timing import limits
-    from tilewright.timing.profile import (
-        by_kernel,
-        chrome_trace,
-        costs,
-        typical_run,
-        with_chief_sources,
-    )
+    from tilewright.timing.profile import by_kernel, chrome_trace, costs, typical_run
 
     with working(f"Profiling {model}"):
-        if model.suffix == ".tw":
-            executable, compiled = tilewright.load(model)._executable, None
-            executable.require_tensors("a profile")
-        else:
-            compiled = lower(*options.read_program(model, settings))
-            executable = with_chief_sources(compiled)
-        feed = options.make_feed(StreamPlan(executable).fed, inputs, {} if compiled else shapes)
+        executable, compiled, feed = _loaded(model, settings, shapes, inputs)
         run = typical_run(executable, feed, threads)
         flops, bandwidth = limits.peak_flops(threads), limits.peak_bandwidth(threads)
     rows = by_kernel(executable, run, costs(compiled, feed) if compiled else ())

@@ -26,7 +26,7 @@ from tilewright.runtimegen.language import (
     variable,
 )
 from tilewright.runtimegen.platforms import system
-from tilewright.runtimegen.profile import recording_for
+from tilewright.runtimegen.profile import recording_for, rehearsed_entry, rehearsing_for
 from tilewright.runtimegen.run import run_model
 from tilewright.vector.ir import Value
 
@@ -82,6 +82,7 @@ class PythonRun(Run):
 def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.open_heap, functions.close_heap = heap.open_heap, heap.close_heap
     functions.parallel_for, functions.recording_for = pool.parallel_for, recording_for
+    functions.rehearsed_entry, functions.rehearsing_for = rehearsed_entry, rehearsing_for
     functions.forget_workers, functions.run = pool.forget_workers, run
     stream.list_functions(functions.stream)
 

@@ -64,7 +64,7 @@ def by_kernel(
     """The slowest first. `cost` is that of each launch, if it is known."""
     rows: dict[str, KernelTime] = {}
     for launch in run:
-        name, sources = _described(executable, launch)
+        name, sources = described(executable, launch.number)
         row = rows.setdefault(name, KernelTime(name, sources))
         row.launches += 1
         row.seconds += launch.end - launch.start
@@ -79,7 +79,7 @@ def chrome_trace(executable: Executable, run: Sequence[TimedLaunch]) -> dict[str
     """A track for each thread, which shows its busy time from the start of each launch."""
     events = []
     for launch in run:
-        name, sources = _described(executable, launch)
+        name, sources = described(executable, launch.number)
         details = {"tasks": launch.tasks, "sources": sources}
         for thread, busy in enumerate(launch.busy):
             times = {"ts": launch.start * 1e6, "dur": busy * 1e6}
@@ -94,7 +94,7 @@ def with_chief_sources(compiled: Compiled) -> Executable:
     return replace(compiled.executable, launches=tuple(named))
 
 
-def _described(executable: Executable, launch: TimedLaunch) -> tuple[str, Sources]:
+def described(executable: Executable, number: int) -> tuple[str, Sources]:
     """Files of versions 1 and 2 do not describe their launches."""
     launches = executable.launches
-    return launches[launch.number] if launches else (f"launch_{launch.number}", ())
+    return launches[number] if launches else (f"launch_{number}", ())

@@ -51,6 +51,8 @@ class Functions(ctypes.Structure):
         ("forget_workers", ctypes.PYFUNCTYPE(None)),
         ("parallel_for", ctypes.c_void_p),
         ("recording_for", ctypes.c_void_p),  # It wraps `parallel_for`, and its state is a `Log`.
+        ("rehearsed_entry", ctypes.c_void_p),  # The state of these two is a `Tape`.
+        ("rehearsing_for", ctypes.c_void_p),
         (
             "run",
             ctypes.PYFUNCTYPE(
@@ -89,3 +91,18 @@ class ThreadLine(ctypes.Structure):
     """It fills a cache line, so that timing does not slow the other threads."""
 
     _fields_ = (("busy", ctypes.c_int64), ("padding", ctypes.c_int64 * 7))
+
+
+class Tape(ctypes.Structure):
+    """The words of a rehearsal: the time at its start, its launches, and the time at its end.
+
+    A launch is its number, its threads, its count of tasks, and the times around those.
+    """
+
+    _fields_ = (
+        ("entry", ctypes.c_void_p),  # The model's own.
+        ("is_reversed", ctypes.c_int64),  # Whether each launch's last task runs first.
+        ("length", ctypes.c_int64),  # So far. Words beyond the capacity are only counted.
+        ("capacity", ctypes.c_int64),
+        ("words", ctypes.POINTER(ctypes.c_int64)),
+    )
