@@ -39,7 +39,7 @@ def generate(
 
 def settings_of(options: Options) -> str:
     """All that decides the code, but for the model."""
-    features = sorted(cpu.host_features()) if "host" in options.targets else ()
+    features = sorted(cpu.host_choices()) if "host" in options.targets else ()
     host = cpu.host_architecture(), cpu.host_system(), features
     return repr((replace(options, data_folder=None), host))
 

@@ -10,13 +10,14 @@ import pytest
 
 from tests.kernels.test_attention import attend
 from tests.kernels.test_widening import with_weights
-from tests.native import RUNNABLE, assert_runs_right, lowered
+from tests.native import RUNNABLE, assert_runs_right, kernels_of, lowered
 from tests.shipping.tools import output_of, require
 from tests.support import program_of, random_array
 from tilewright.codegen.machine import emit_object
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BF16, F16, F32, F64, I8, I32, U8
 from tilewright.ir.sizes import Symbol
+from tilewright.plans.products import Product
 from tilewright.targets import find_target
 
 LOOP = re.compile(r"^(\.LBB\w+):\n(?:\t.*\n)*?\t(?:j\w+|b\.\w+)\t\1\n", re.MULTILINE)
@@ -124,6 +125,18 @@ def test_f64_uses_neon_under_sme():
     assembly = compiled_matmul("aarch64-sme-linux", F64, F64, F64).assembly
     assert re.search(r"fmla\sv\d+\.2d", assembly)
     assert "smstart" not in assembly
+
+
+@pytest.mark.parametrize(
+    ("rows", "precision", "mnemonic"),
+    [(8, 32, "fma"), (9, 32, "mopa"), (1, 8, "sdot"), (64, 8, "smopa"), (Symbol("m"), 4, "sdot")],
+)
+def test_sme_leaves_few_rows_and_4_bits_to_neon(rows, precision, mnemonic):
+    b, weights = Builder(), random_array(np.random.default_rng(0), F32, (128, 32))
+    program = program_of(b, b.matmul(b.input(F32, [rows, 128]), b.constant(weights)))
+    kernels = kernels_of(lowered(program, "aarch64-sme-macos", precision=precision))
+    (plan,) = (x.op.plan for k in kernels for x in k.body.nodes() if isinstance(x.op, Product))
+    assert plan.instruction.mnemonic == mnemonic
 
 
 def test_a_mach_o_object_for_apple_silicon():

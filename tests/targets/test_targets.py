@@ -28,12 +28,21 @@ def pretend(monkeypatch):
         ("x86-64", "macos", AVX2, "x86-64-avx2-macos"),
         ("aarch64", "linux", {"neon"}, "aarch64-neon-linux"),
         ("aarch64", "macos", {"neon", "dotprod"}, "aarch64-neon+dotprod-macos"),
-        ("aarch64", "macos", {"neon", "dotprod", "sme", "sme2"}, "aarch64-sme+dotprod-macos"),
+        ("aarch64", "macos", {"neon", "dotprod", "i8mm", "sme"}, "aarch64-neon+dotprod-macos"),
+        ("aarch64", "linux", {"neon", "dotprod", "i8mm", "sme"}, "aarch64-neon+dotprod+i8mm-linux"),
     ],
 )
 def test_host_is_the_best_that_the_cpu_runs(pretend, architecture, system, features, name):
     pretend(architecture, system, features)
     assert find_target("host") == find_target(name)
+
+
+def test_linux_on_apples_cpus_does_without_i8mm(pretend, monkeypatch, tmp_path):
+    pretend("aarch64", "linux", {"neon", "dotprod", "i8mm"})
+    monkeypatch.setattr(cpu, "_MIDR", tmp_path / "midr_el1")
+    for midr, extensions in ("0x00000000610f0000", ""), ("0x00000000410fd4f1", "+i8mm"):
+        (tmp_path / "midr_el1").write_text(f"{midr}\n")
+        assert find_target("host").name == f"aarch64-neon+dotprod{extensions}-linux"
 
 
 def test_an_old_cpu_is_refused(pretend):

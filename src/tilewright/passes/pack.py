@@ -10,11 +10,12 @@ from tilewright.ir.dtypes import F32, HALF_FLOATS, I8, I16, U8, Array, working_t
 from tilewright.ir.folding import evaluate, rounded
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
-from tilewright.ir.sizes import ints, is_static
+from tilewright.ir.sizes import ints, is_static, product
 from tilewright.passes.context import Context
 from tilewright.plans.products import Plan, Product
 from tilewright.rewrite.driver import RuleSet, apply_rules
 from tilewright.rewrite.patterns import Captures, op, optional
+from tilewright.targets import Target
 
 _OTHER_SIGN = {I8: (U8, 128), U8: (I8, -128)}
 
@@ -55,8 +56,12 @@ def constant_weights(right: Node) -> tuple[Node, Sequence[int]] | None:
     return (found["weights"], axes) if axes[-2] == right.rank - 2 else None
 
 
+def target_of(matmul: Node, context: Context) -> Target:
+    return context.target.for_rows(product(matmul.shape[:-1]))
+
+
 def pack_weights(graph: Graph, context: Context) -> None:
-    rules, target = RuleSet(), context.target
+    rules = RuleSet()
 
     @rules.add
     def match_signs(b: Builder, node: Node, op: ops.MatMul) -> Node | None:
@@ -64,7 +69,7 @@ def pack_weights(graph: Graph, context: Context) -> None:
         a, right = node.operands
         if right.dtype not in _OTHER_SIGN or isinstance(op, Product):
             return None
-        other, shift = _OTHER_SIGN[right.dtype]
+        (other, shift), target = _OTHER_SIGN[right.dtype], target_of(node, context)
         old, new = (target.product(node.dtype, a.dtype, x) for x in (right.dtype, other))
         if new.ways <= old.ways:
             return None
@@ -77,7 +82,7 @@ def pack_weights(graph: Graph, context: Context) -> None:
         if isinstance(op, Product):
             return None
         (a, right), dtype = node.operands, working_type(node.dtype)
-        columns, found = right.shape[-1], constant_weights(right)
+        columns, found, target = right.shape[-1], constant_weights(right), target_of(node, context)
         if found:
             weights, axes = found
             instruction = target.product(dtype, a.dtype, weights.dtype, _pairs_fit(weights))

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import sys
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -38,6 +39,9 @@ ARM_FEATURES = {
 }
 
 
+_MIDR, _APPLE = Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"), 0x61
+
+
 def host_system() -> str:
     system = {"linux": "linux", "darwin": "macos", "win32": "windows"}.get(sys.platform)
     if system is None:
@@ -64,6 +68,23 @@ def host_features() -> frozenset[str]:
     if host_architecture() == "aarch64":  # LLVM's own detection misses some of these.
         return frozenset(name for name, feature in ARM_FEATURES.items() if _has(feature))
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def host_choices() -> frozenset[str]:
+    """The features that `host` uses. The code records them, and so does its key in the cache."""
+    features = host_features()
+    unwanted = {"sme", "f64f64"}  # One unit serves many cores, which are reported to outrun it.
+    if "i8mm" in features and _is_apple():
+        unwanted.add("i8mm")  # There `smmla` is no faster than `sdot`, and must arrange its B.
+    return features - unwanted
+
+
+def _is_apple() -> bool:
+    """Linux runs on those CPUs too, as in a container."""
+    try:
+        return host_system() == "macos" or int(_MIDR.read_text(), 16) >> 24 == _APPLE
+    except (OSError, ValueError):
+        return False
 
 
 def _has(feature: ArmFeature) -> bool:

@@ -12,7 +12,7 @@ from tilewright.vector.instructions import ProductInstruction
 __all__ = ["BASELINES", "Position", "ProductInstruction", "Target", "find_target"]
 
 BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, sme.SME, arm.NEON)}
-"""`host` is the first of these that the CPU can run."""
+"""`host` is the first of these whose features are among `cpu.host_choices`."""
 
 _NAME = re.compile(
     r"(?P<baseline>[^+]+?)(?P<extensions>(\+\w+)*)(-(?P<system>linux|macos|windows))?"
@@ -41,7 +41,7 @@ def find_target(name: str) -> Target:
 
 
 def _host() -> Target:
-    system, architecture, present = cpu.host_system(), cpu.host_architecture(), cpu.host_features()
+    system, architecture, present = cpu.host_system(), cpu.host_architecture(), cpu.host_choices()
     for target in BASELINES.values():
         if target.architecture == architecture and target.features <= present:
             features = target.features | (target.extensions & present)

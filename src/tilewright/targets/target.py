@@ -1,12 +1,14 @@
 """A target is a frozen value. Passes ask what it can do, and never test its name."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from tilewright.ir.dtypes import F32, DType
 from tilewright.ir.formats import NumberFormat
+from tilewright.ir.sizes import Size, known_le
 from tilewright.records import record
 from tilewright.runtime.cpu import TRIPLES
 from tilewright.vector.instructions import ProductInstruction, Shape
@@ -37,6 +39,9 @@ def swaps_rows_and_columns(permutation: tuple[int, ...]) -> bool:
     """Whether the last axis becomes the one before it, whatever happens to the others."""
     return permutation[-2:-1] == (len(permutation) - 1,)
 
+
+FEW_ROWS = 8
+"""So few leave most of a unit that streams idle, while the cores that share it wait."""
 
 WIDEST_SPAN = 4
 """In vectors: lanes that read further apart are gathered."""
@@ -80,6 +85,12 @@ class Target:
     def instructions(self) -> tuple[ProductInstruction, ...]:
         return tuple(x for x in self.products if x.feature in self.features)
 
+    def for_rows(self, rows: Size) -> Self:
+        """The target to ask for the instruction of a product with so many rows."""
+        if not known_le(rows, FEW_ROWS):
+            return self
+        return replace(self, products=tuple(x for x in self.instructions if not x.unit.streams))
+
     def multiply_add(self, dtype: DType) -> ProductInstruction:
         lanes, (rows, registers) = self.lanes(dtype), self.product_tile
         shape, tile = Shape(1, lanes, 1), (rows, registers * lanes)
@@ -95,9 +106,10 @@ class Target:
 
     @property
     def scaled_products(self) -> list[ProductInstruction]:
-        """Those that floats may be narrowed for, the fastest first."""
-        return sorted((x for x in self.instructions if x.block), key=lambda x: -x.speed)
+        """Those that floats may be narrowed for, the fastest first. One that streams was asked for."""
+        found = (x for x in self.instructions if x.block)
+        return sorted(found, key=lambda x: (not x.unit.streams, -x.speed))
 
     def product_for(self, format: NumberFormat) -> ProductInstruction:
-        found = (x for x in self.scaled_products if x.format(format.coding) == format)
-        return next(found) if format.narrows_left else self.product(F32, F32, F32)
+        found = (x for x in self.scaled_products if x.takes(format))
+        return next(found) if format.narrows_left else self.multiply_add(F32)

@@ -92,6 +92,9 @@ class ProductInstruction:
         """The one in which it multiplies such weights."""
         return NumberFormat(self.left, self.right, coding)
 
+    def takes(self, format: NumberFormat) -> bool:
+        return self.format(format.coding) == format
+
     def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
         """One instruction, on one piece of the sums."""
         return b.fma(left, right, total)

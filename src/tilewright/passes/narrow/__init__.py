@@ -4,6 +4,8 @@ Weights are narrowed as they are packed. A is narrowed by a kernel of its own, o
 products and tasks that read it. An image is narrowed pixel by pixel, before it is cut into patches.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from tilewright.ir import ops
@@ -29,7 +31,7 @@ from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.narrow import formats
 from tilewright.passes.narrow.defaults import chosen_bits, why_wider
-from tilewright.passes.pack import constant_weights, known_value
+from tilewright.passes.pack import constant_weights, known_value, target_of
 from tilewright.plans.products import Plan, ScaledProduct
 from tilewright.plans.winograd import Winograd
 from tilewright.records import record
@@ -62,7 +64,7 @@ def narrow_products(graph: Graph, context: Context) -> None:
                 f"the model allows narrower products: ask for precision={op.allowed_precision}"
             )
             remarks[Remark("narrow", "missed", node.sources, message)] = None
-        outcome = narrowed(b, node, context, bits)
+        outcome = narrowed(b, node, replace(context, target=target_of(node, context)), bits)
         if isinstance(outcome, str):
             remarks[Remark("narrow", "missed", node.sources, f"stays wide: {outcome}")] = None
             return None

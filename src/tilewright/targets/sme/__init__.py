@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from tilewright.ir import dtypes
 from tilewright.ir.dtypes import F16, F32, F64, I8, I32, U8, DType
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets.arm import NEON
@@ -40,6 +42,11 @@ class OuterProduct(ProductInstruction):
 
     def panel_width(self, columns: Size) -> int:
         return BLOCK_SIDE
+
+    def takes(self, format: NumberFormat) -> bool:
+        """Only weights that need no decoding."""
+        plain = Coding(8 * self.right.itemsize, format.block, native=self.right)
+        return format == self.format(plain)
 
     def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
         return b.perform(ir.OnTile(self.intrinsic), [total, *masks, left, right], [total.type])[0]
@@ -80,12 +87,14 @@ class _Products:
         yield _product(I32, I8, U8, "sumopa.wide.nxv16i8")
         yield _product(I32, U8, I8, "usmopa.wide.nxv16i8")
         yield _product(F64, F64, F64, "mopa.nxv2f64")
+        yield from NEON.products
 
 
 SME = replace(
     NEON,
     baseline="aarch64-sme",
-    features=NEON.features | {"sme"},  # Not SVE, which Apple's CPUs have only while streaming.
+    # Not SVE, which Apple's CPUs have only while streaming.
+    features=NEON.features | {"dotprod", "sme"},
     extensions=NEON.extensions | {"f64f64"},
     products=_Products(),
     absorbs_transpose=absorbs_transpose,
