@@ -106,7 +106,7 @@ class Target:
 
     @property
     def scaled_products(self) -> list[ProductInstruction]:
-        """Those that floats may be narrowed for, the fastest first. One that streams was asked for."""
+        """Those that floats may be narrowed for: any that streams, and then the fastest first."""
         found = (x for x in self.instructions if x.block)
         return sorted(found, key=lambda x: (not x.unit.streams, -x.speed))
 
