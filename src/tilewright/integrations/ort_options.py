@@ -26,7 +26,6 @@ from tilewright.runtime.executable import Port
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
-_EMPTY = probes.model(["probe"], [], [probes.weight("probe")])
 _FATAL = 4
 _STRING = 8
 _SILENCED = ("ep.context_enable", "session.compile_only", "session.disable_cpu_ep_fallback")
@@ -50,11 +49,11 @@ class HeldByOptions:
 
     def __init__(self, options: Any) -> None:
         with as_ours("sess_options"):
-            session = _native().InferenceSession(options, _EMPTY, False, False)
+            session = _native().InferenceSession(options, probes.empty(), False, False)
         if options.enable_profiling:
             Path(session.end_profiling()).unlink(missing_ok=True)
         self._options = own = session.session_options  # A copy.
-        self._external: dict[str, bytes] = {}
+        self._external: dict[str, probes.Part] = {}
         """The tensors that the options' external data is for. No probe opens without them."""
         own.enable_profiling, own.optimized_model_filepath = False, ""
         own.intra_op_num_threads, own.inter_op_num_threads, own.log_severity_level = 1, 1, _FATAL
@@ -95,7 +94,7 @@ class HeldByOptions:
             self._external = external
         tensors |= self._external
         beside = os.path.dirname(os.path.abspath(source)) if isinstance(source, str) else None
-        probe = probes.model(tensors, [], tensors.values()) if tensors else _EMPTY
+        probe = probes.model(tensors, [], tensors.values()) if tensors else probes.empty()
         self._options = self._copy(folder or beside)
         session = _open(probe, self._options)
         return {name: _weight(session, name) for name in tensors}
@@ -108,7 +107,9 @@ class HeldByOptions:
         return {x: n for x, n in zip(names, declared.shape, strict=True) if isinstance(n, int)}
 
     def _copy(self, folder: str | None = None) -> Any:
-        options = _native().InferenceSession(self._options, _EMPTY, False, False).session_options
+        options = (
+            _native().InferenceSession(self._options, probes.empty(), False, False).session_options
+        )
         if folder and folder != entry_of(options, DATA_FOLDER):
             options.add_session_config_entry(DATA_FOLDER, folder)
         return options
@@ -131,7 +132,7 @@ def _adapter_probe(inputs: tuple[tuple[str, int], ...]) -> Any:
     declared = [probes.optional_input(*x) for x in inputs]
     options = _native().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
-    return _open(probes.model(dict(inputs), declared, []) if inputs else _EMPTY, options)
+    return _open(probes.model(dict(inputs), declared, []) if inputs else probes.empty(), options)
 
 
 def _weight(session: Any, name: str) -> Weight:

@@ -1,57 +1,58 @@
-"""Tiny ONNX models, as bytes. Importing `onnx` for them would double the time of a cached load.
+"""Tiny ONNX models. Their parts are dicts of the fields in `onnx.proto`, or its messages."""
 
-The numbers are those of the fields in `onnx.proto`.
-"""
-
+import runpy
+import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeAlias
 
 FLOAT, UINT8 = 1, 2
-_IR_VERSION, _OPSET, _EXTERNAL = 10, 21, 1
+_IR_VERSION, _OPSET = 10, 21
+
+Part: TypeAlias = Any
 
 
-def model(outputs: Iterable[str], inputs: Iterable[bytes], weights: Iterable[bytes]) -> bytes:
+def model(outputs: Iterable[str], inputs: Iterable[Part], weights: Iterable[Part]) -> bytes:
     """It has no nodes: each output is the input or the weight of its name."""
-    graph = _message(
-        (2, "probe"),
-        *((5, x) for x in weights),
-        *((11, x) for x in inputs),
-        *((12, _message((1, name))) for name in outputs),
+    ports = {"input": list(inputs), "output": [{"name": name} for name in outputs]}
+    graph = {"name": "probe", "initializer": list(weights), **ports}
+    messages = vars(sys.modules["onnx"]) if "onnx" in sys.modules else _messages_alone()
+    whole = messages["ModelProto"](
+        ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}], graph=graph
     )
-    return _message((1, _IR_VERSION), (7, graph), (8, _message((2, _OPSET))))
+    return bytes(whole.SerializeToString())
 
 
-def weight(name: str) -> bytes:
+def empty() -> bytes:
+    return model(["probe"], [], [weight("probe")])
+
+
+def weight(name: str) -> Part:
     """A scalar, which only stands in for another value."""
-    return _message((2, UINT8), (8, name), (9, b"\0"))
+    return {"name": name, "data_type": UINT8, "raw_data": b"\0"}
 
 
-def external_weight(name: str, location: str) -> bytes:
+def external_weight(name: str, location: str) -> Part:
     """The first byte of a file."""
-    entries = [("location", location), ("length", "1")]
-    where = ((13, _message((1, key), (2, value))) for key, value in entries)
-    return _message((2, UINT8), (8, name), *where, (14, _EXTERNAL))
+    where = [{"key": "location", "value": location}, {"key": "length", "value": "1"}]
+    return {"name": name, "data_type": UINT8, "data_location": "EXTERNAL", "external_data": where}
 
 
-def named_sizes_input(name: str, sizes: Sequence[str]) -> bytes:
-    shape = _message(*((1, _message((2, size))) for size in sizes))
-    return _message((1, name), (2, _message((1, _message((1, FLOAT), (2, shape))))))
+def named_sizes_input(name: str, sizes: Sequence[str]) -> Part:
+    shape = {"dim": [{"dim_param": size} for size in sizes]}
+    return {"name": name, "type": {"tensor_type": {"elem_type": FLOAT, "shape": shape}}}
 
 
-def optional_input(name: str, element_type: int) -> bytes:
-    tensor = _message((1, _message((1, element_type))))
-    return _message((1, name), (2, _message((9, _message((1, tensor))))))
+def optional_input(name: str, element_type: int) -> Part:
+    tensor = {"tensor_type": {"elem_type": element_type}}
+    return {"name": name, "type": {"optional_type": {"elem_type": tensor}}}
 
 
-def _message(*fields: tuple[int, int | str | bytes]) -> bytes:
-    parts = []
-    for number, value in fields:
-        if isinstance(value, int):
-            parts += [_varint(number << 3), _varint(value)]
-        else:
-            data = value.encode() if isinstance(value, str) else value
-            parts += [_varint(number << 3 | 2), _varint(len(data)), data]
-    return b"".join(parts)
-
-
-def _varint(value: int) -> bytes:
-    return bytes([value & 127 | 128]) + _varint(value >> 7) if value > 127 else bytes([value])
+@cache
+def _messages_alone() -> dict[str, Any]:
+    """ONNX's generated classes, for a quarter of the time that its package takes to import."""
+    package = find_spec("onnx")
+    assert package and package.origin
+    return runpy.run_path(str(Path(package.origin).with_name("onnx_ml_pb2.py")))

@@ -5,7 +5,7 @@ are part of the format. To add a kind, subclass `Edge`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
@@ -108,15 +108,26 @@ class Strings(Edge):
     """An array of strings is one of codes. Each call gives codes of its own to unknown strings."""
 
     def split(self, value: Any, dtype: DType, crossing: Crossing) -> list[Array]:
+        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind not in "OSTU" and value.size
+        if is_numbers or value is None:
+            given = getattr(value, "dtype", None)
+            raise InputError(f"input {crossing.name!r} must be strings, not {given}")
         array = np.asarray(value, TEXT)
-        words = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.flat]
-        for word in words:
-            crossing.expect(word, str, "strings")
+        words = [x if type(x) is str else _as_word(x, crossing) for x in array.flat]
         return [np.array([*map(crossing.vocabulary.code, words)], CODE).reshape(array.shape)]
 
     def join(self, tensors: Iterator[Array], vocabulary: Vocabulary) -> Any:
         codes, words = next(tensors), vocabulary.words
         return np.array([words[code] for code in codes.flat], TEXT).reshape(codes.shape)
+
+
+def _as_word(element: object, crossing: Crossing) -> str:
+    """As in ONNX Runtime, the None or NaN that pandas leaves in a column is "None" or "nan"."""
+    if isinstance(element, bytes):
+        return element.decode(errors="replace")
+    if isinstance(element, Collection):
+        crossing.expect(element, str, "strings")
+    return str(element)
 
 
 @record
@@ -167,7 +178,8 @@ class Map(Edge):
     def split(self, value: Any, dtype: DType, crossing: Crossing) -> list[Array]:
         crossing.expect(value, Mapping, "a dict")
         keys = self.keys.split(list(value), CODE, crossing)
-        return keys + self.values.split(list(value.values()), dtype, crossing)
+        values = [int(x) if _is_flag(x, dtype) else x for x in value.values()]
+        return keys + self.values.split(values, dtype, crossing)
 
     def join(self, tensors: Iterator[Array], vocabulary: Vocabulary) -> Any:
         keys, values = (
@@ -211,6 +223,11 @@ class Absent(Edge):
 
     def type(self, dtype: DType) -> str:
         return f"optional({self.content.type(dtype)})"
+
+
+def _is_flag(value: object, dtype: DType) -> bool:
+    """Among a dict's features, True counts as 1."""
+    return isinstance(value, bool | np.bool_) and dtype.kind in "fi"
 
 
 def _type_name(dtype: DType) -> str:

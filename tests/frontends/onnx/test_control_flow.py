@@ -143,8 +143,9 @@ def test_items_must_keep_their_size():
             runner(3, x)
 
 
-@pytest.mark.parametrize("body", ["(go, old) {}", "(go, new) { new = Neg(old) }"])
-def test_an_endless_loop_stops_at_its_timeout(body):
+@pytest.mark.parametrize("op", ["Cast<to = 1>", "Neg"])
+def test_an_endless_loop_stops_at_its_timeout(op):
+    body = f"(go, new) {{ new = {op}(old) }}"
     text = f"""(float[2] x) => (y) {{ y = Loop("", "", x) <body = b {TRIP}, old) => {body}> }}"""
     with pytest.raises(tw.Error, match="timeout"):
         tw.compile(parse(text)).run({"x": floats([1, 2])}, timeout=0.01)
@@ -211,7 +212,10 @@ def test_scan_takes_any_axes_and_directions():
         ("(i, go, old) => (go) {}", "its body has only 1 outputs"),
         ("(i, go, old) => (i, old) {}", "not boolean"),
         ("(i, go, old) => (go, i) {}", r"carried value 0 may be f32\[2\] or i64\[\]"),
-        ("(i, go, old) => (go, new) { new = Flatten(old) }", "rank must be fixed"),
+        (
+            "(i, go, old) => (go, new) <int64[1] a = {0}> { new = Unsqueeze(old, a) }",
+            "rank must be fixed",
+        ),
     ],
 )
 def test_a_bad_body_is_refused_by_name(body, message):

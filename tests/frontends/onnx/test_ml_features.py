@@ -6,11 +6,13 @@ from onnx import TensorProto, helper
 
 import tilewright as tw
 from tests.frontends.onnx.classical import ml
-from tests.frontends.onnx.support import run_peer, weights
+from tests.frontends.onnx.support import parse, run_peer, weights
 from tests.support import assert_close
 
 X, WORDS = weights(4, 3), np.array([["b", "x"], ["a", "é"]], object)
 NUMBERS, GAPS = np.array([[7, -1], [3, 99]]), np.float32([[np.nan, 1, 0], [2, np.nan, -0.0]])
+COLUMN = np.array(["a", np.nan, None, 2.5, 7, True, np.float32("nan")], object)
+"""As pandas leaves one."""
 CATEGORIES = {"cats_strings": ["é", "a", "b"], "cats_int64s": [3, 7, 5]}
 
 CASES = [
@@ -41,6 +43,8 @@ CASES = [
     ),
     ("OneHotEncoder", [WORDS], {"cats_strings": ["é", "a", "b"]}),
     ("OneHotEncoder", [NUMBERS], {"cats_int64s": [3, 7, 5]}),
+    ("OneHotEncoder", [GAPS], {"cats_int64s": [0, 1, 2]}),
+    ("OneHotEncoder", [COLUMN], {"cats_strings": ["nan", "None", "a", "2.5", "7", "True"]}),
 ]
 
 
@@ -48,6 +52,28 @@ CASES = [
 def test_matches_the_peer(op, operands, attributes):
     source, feed = ml(op, *operands, **attributes)
     assert_close(tw.compile(source).run(feed)["y0"], *run_peer(source, feed))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = CastLike(x, x)",
+        "y = OneHot(i, depth, x)",
+        "y = ScatterElements(x, i, x)",
+        "places = Unsqueeze(i, last)  y = ScatterND(x, places, x)",
+    ],
+)
+def test_strings_are_moved_by_numbers(body):
+    source = parse(f"""(string[2] x) => (y)
+        <int64[2] i = {{1, 0}}, int64 depth = {{3}}, int64[1] last = {{1}}> {{ {body} }}""")
+    feed = {"x": ["a", None]}
+    assert tw.compile(source).run(feed)["y"].tolist() == run_peer(source, feed)[0].tolist()
+
+
+@pytest.mark.parametrize("given", [np.float32([1, 2]), [["a"], "b"], [{}, "b"], None])
+def test_what_is_no_column_of_strings_is_refused(given):
+    with pytest.raises(tw.InputError, match="'x' must be strings"):
+        tw.compile(parse("(string[2] x) => (y) { y = Identity(x) }"))(given)
 
 
 def test_an_unknown_category_may_be_an_error():
@@ -60,6 +86,7 @@ def test_an_unknown_category_may_be_an_error():
     ("op", "given", "attributes"),
     [
         ("DictVectorizer", {"b": 1.5, "new": 2.0, "c": 3.0}, {"string_vocabulary": [*"cab"]}),
+        ("DictVectorizer", {"b": True, "c": False}, {"string_vocabulary": [*"cab"]}),
         ("DictVectorizer", {4: 1.5}, {"int64_vocabulary": [9, 4]}),
         ("CastMap", {4: 1.5, 1: 2.5}, {}),
         ("CastMap", {4: 1.5, 1: 2.5}, {"map_form": "SPARSE", "max_map": 6}),

@@ -138,14 +138,20 @@ class Assumptions:
         """Whether the code must allow for a positive `amount`. Such code serves 0 as well."""
         return self._decide(b, minimum(amount, 1), claim, serves_both_if=True)
 
-    def is_true(self, b: Builder, condition: Node, claim: str) -> bool:
+    def is_true(self, b: Builder, condition: Node, claim: str, usually: bool = False) -> bool:
+        """What is `usually` so is assumed until a call shows otherwise."""
         known = _as_size(condition)
         if known is None:
             (known,) = b.read_sizes(b.cast(condition, I64), signed=False)
-        return self._decide(b, known, claim)
+        return self._decide(b, known, claim, usually=usually)
 
     def _decide(
-        self, b: Builder, indicator: Size, claim: str, serves_both_if: bool | None = None
+        self,
+        b: Builder,
+        indicator: Size,
+        claim: str,
+        serves_both_if: bool | None = None,
+        usually: bool = False,
     ) -> bool:
         """`indicator` is 1 if the claim is true, and else 0."""
         if isinstance(indicator, int):
@@ -154,8 +160,8 @@ class Assumptions:
             value = substitute(indicator, self._sizes)
             if isinstance(value, int):
                 truth = bool(value)
-            elif claim in self._verdicts:
-                truth = self._verdicts[claim]
+            elif claim in self._verdicts or usually:
+                truth = self._verdicts.get(claim, True)
             else:
                 truth = self.guesses[claim] = not stage(indicator) and bool(estimate(indicator))
             self._decided[indicator] = Condition(claim, truth)
@@ -185,6 +191,12 @@ def next_verdicts(failures: Sequence[Failure]) -> dict[str, bool]:
         claim = refuted[-1][1].claim
         raise UnsupportedError(f"a rank must be fixed, but whether {claim} changes within one run")
     return {}
+
+
+def is_known_at_call(condition: Node) -> bool:
+    """Whether the sizes of the model's inputs decide it."""
+    known = _as_size(condition)
+    return known is not None and not stage(known)
 
 
 def _is_zero(size: Size) -> Size:

@@ -5,7 +5,7 @@ A getter without a default reads something that the node must have, and raises `
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field
 from itertools import count
 from typing import Any, Protocol, TypeVar
@@ -54,11 +54,22 @@ class Model:
         return Text(b.constant(self.codes(array))) if array.dtype == object else b.constant(array)
 
 
+class Fork(Exception):
+    """An `If` whose branches differ in rank asks for the rest of its subgraph to join each."""
+
+    def __init__(self, node: OnnxNode, condition: Node) -> None:
+        self.node, self.condition = node, condition
+
+
 class Scope(Protocol):
     """The graph or function that a node lies in."""
 
     model: Model
     graph: Graph
+    forks_left: int
+    """How many more times a `Fork` may be raised within it."""
+    choices: Mapping[Hashable, bool]
+    """After a fork: the branch that the `If` with this `identity` takes here."""
 
     def nested(self, b: Builder) -> Scope:
         """A scope for a subgraph, which is inlined if `b` builds this scope's graph."""
@@ -87,6 +98,11 @@ class OnnxNode:
     compounds: Mapping[int, Compound] = field(default_factory=dict)
     """By position, the operands that are no tensors of numbers. In `inputs` they are None."""
 
+    @property
+    def identity(self) -> Hashable:
+        """Within its graph, where names may repeat."""
+        return self.name, *self.outputs
+
     # Operands and results
 
     def __getitem__(self, position: int) -> Node:
@@ -105,7 +121,9 @@ class OnnxNode:
 
     def optional(self, position: int) -> Node | None:
         if position in self.compounds:
-            raise Error(f"input {position} is {self.compounds[position].kind}, and cannot be")
+            # Many operators are defined for strings too.
+            kind = UnsupportedError if isinstance(self.compounds[position], Text) else Error
+            raise kind(f"input {position} is {self.compounds[position].kind}, and cannot be")
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ from onnx.shape_inference import InferenceError
 
 from tilewright.errors import Error
 from tilewright.frontends.common.errors import located, require_storable
+from tilewright.frontends.onnx import carrying
 from tilewright.frontends.onnx.coverage import Definitions, Opsets, domain_of, opsets_of
 from tilewright.frontends.onnx.halves import Halves, WideBuilder
 from tilewright.frontends.onnx.names import source_name
-from tilewright.frontends.onnx.node import Model, OnnxNode
+from tilewright.frontends.onnx.node import Fork, Model, OnnxNode
 from tilewright.frontends.onnx.registry import Values
 from tilewright.frontends.onnx.sequences import TensorSequence
 from tilewright.frontends.onnx.strings import run_on_strings
@@ -26,9 +27,11 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F16, Array
 from tilewright.ir.graph import Graph, Node, expect
-from tilewright.ir.regions import Region
+from tilewright.ir.regions import RankError, Region
 
 MAX_CALL_DEPTH = 32
+MOST_FORKS = 3
+"""Each doubles the code for the rest of its subgraph."""
 
 
 @dataclass(eq=False)
@@ -50,13 +53,15 @@ class GraphScope:
     region: Region | None = None
     """Set if this scope is a branch or the body of a loop, as opposed to being inlined."""
     halves: Halves = field(default_factory=Halves)
+    forks_left: int = 0
+    choices: Mapping[Hashable, bool] = field(default_factory=dict)
     _values: dict[str, Value] = field(default_factory=dict, init=False)
     _weights: dict[str, Callable[[], Array]] = field(default_factory=dict, init=False)
     _producers: dict[str, NodeProto] = field(default_factory=dict, init=False)
 
     def nested(self, b: Builder) -> GraphScope:
         region = b if isinstance(b, Region) and b.graph is not self.graph else None
-        return replace(self, graph=b.graph, outer=self, region=region)
+        return replace(self, graph=b.graph, outer=self, region=region, choices={})
 
     def regions(self) -> Iterator[Region]:
         scope: GraphScope | None = self
@@ -66,12 +71,19 @@ class GraphScope:
             scope = scope.outer or scope.calling
 
     def run(self, proto: onnx.GraphProto, inputs: Mapping[str, Value]) -> list[Value]:
-        self.build(proto, proto.node, inputs)
-        return [self.value(output.name) for output in proto.output]
+        self.forks_left = MOST_FORKS
+        nodes = self._declare(proto, proto.node, inputs)
+        return self._finish(nodes, [output.name for output in proto.output])
 
     def build(
         self, proto: onnx.GraphProto, nodes: Sequence[NodeProto], inputs: Mapping[str, Value]
     ) -> None:
+        self._build_all(self._declare(proto, nodes, inputs))
+
+    def _declare(
+        self, proto: onnx.GraphProto, nodes: Sequence[NodeProto], inputs: Mapping[str, Value]
+    ) -> Sequence[NodeProto]:
+        """Gives the nodes that are left to build."""
         file = self.model.file
         self._weights = {x.name: partial(file.array, x) for x in proto.initializer}
         self._weights |= {x.values.name: partial(file.dense, x) for x in proto.sparse_initializer}
@@ -81,7 +93,34 @@ class GraphScope:
             self._weights |= {name: partial(file.given_array, name) for name in replaced}
             nodes = [node for node in nodes if replaced.isdisjoint(node.output)]
         self._values.update(inputs)
-        self._build_all(nodes)
+        return nodes
+
+    def _finish(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Value]:
+        try:
+            self._build_all(nodes)
+        except Fork as fork:
+            rest = [x for x in nodes if any(y and y not in self._values for y in x.output)]
+            try:
+                self._fork(fork, rest, wanted)
+            except RankError:
+                self.forks_left = 0
+                self._build_all(rest)
+        return [self.value(name) for name in wanted]
+
+    def _fork(self, fork: Fork, rest: Sequence[NodeProto], wanted: Sequence[str]) -> None:
+        """Builds `rest` once for each branch, as ranks may agree again by its end."""
+        late = [name for node in rest for name in node.output if name in wanted]
+
+        def case(truth: bool, b: Builder) -> list[Value]:
+            scope = self.nested(b)
+            scope.choices = {**self.choices, fork.node.identity: truth}
+            scope.forks_left -= 1
+            return scope._finish(rest, late)
+
+        self._producers = {}
+        b = Builder(self.graph, (fork.node.name,))
+        results = carrying.branch(b, fork.condition, partial(case, True), partial(case, False))
+        self._values.update(zip(late, results, strict=True))
 
     def value(self, name: str) -> Value:
         found: Value
@@ -195,6 +234,8 @@ class GraphScope:
             (*self.callers, call),
             credited,
             halves=self.halves,
+            forks_left=self.forks_left,
+            choices=self.choices,
         )
         given = dict(
             zip(function.input, _values_of(node) + [None] * len(function.input), strict=False)

@@ -32,7 +32,9 @@ def statement_of(model: onnx.ModelProto, outputs: Collection[str]) -> Statement:
     return Statement((*fields, ("version", version)), tuple(shapes), tuple(_weight_names(model)))
 
 
-def stored_weights(source: Source, folder: str | None) -> tuple[list[str], dict[str, bytes], bool]:
+def stored_weights(
+    source: Source, folder: str | None
+) -> tuple[list[str], dict[str, onnx.TensorProto], bool]:
     """The names of all, the graph's external initialisers, and whether any other is external."""
     check_source(source)
     file = ModelFile(source, folder)
@@ -40,8 +42,7 @@ def stored_weights(source: Source, folder: str | None) -> tuple[list[str], dict[
         model = file.load()
     external = [x for x in model.graph.initializer if x.data_location == x.EXTERNAL]
     count = sum(x.data_location == x.EXTERNAL for x in tensors_of(*contents_of(model)))
-    serialized = {x.name: x.SerializeToString() for x in external}
-    return list(_weight_names(model)), serialized, count > len(external)
+    return list(_weight_names(model)), {x.name: x for x in external}, count > len(external)
 
 
 def _weight_names(model: onnx.ModelProto) -> Iterator[str]:

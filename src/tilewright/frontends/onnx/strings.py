@@ -14,7 +14,7 @@ from tilewright.ir.graph import Node
 MOVING = {
     *("ArrayFeatureExtractor", "Compress", "Concat", "Expand", "Flatten", "Gather"),
     *("GatherElements", "GatherND", "Reshape", "ReverseSequence", "Slice", "Split", "Squeeze"),
-    *("Tile", "Transpose", "Unsqueeze", "Where"),
+    *("Tile", "Transpose", "Unsqueeze", "Where", "OneHot", "ScatterElements", "ScatterND"),
 }
 MEASURING = {"Equal", "Shape", "Size"}
 
@@ -28,6 +28,10 @@ def run_on_strings(meaning: Operator, b: Builder, node: OnnxNode) -> Values:
         if node.integer("to") != TensorProto.STRING:
             raise UnsupportedError("strings cannot be read as numbers")
         return node.value(0)
+    if node.op_type == "CastLike" and len(texts) == 2:
+        return node.value(0)
+    if texts and node.text("reduction", "none") != "none":
+        raise UnsupportedError("strings cannot be combined")
     if not texts or node.op_type not in MOVING | MEASURING or len(texts) < len(node.compounds):
         return meaning(b, node)
     inputs = [texts.get(i, x) for i, x in enumerate(node.inputs)]

@@ -87,7 +87,7 @@ def _place_among(b: Builder, node: OnnxNode, x: Value, keys: Array) -> Node:
     """
     is_text = keys.dtype == object
     if not isinstance(x, Text if is_text else Node):
-        raise Error(
+        raise UnsupportedError(
             f"its keys are {'strings' if is_text else 'numbers'}, but it is given {kind_of(x)}"
         )
     wanted = x.codes if isinstance(x, Text) else x
@@ -99,6 +99,9 @@ def _place_among(b: Builder, node: OnnxNode, x: Value, keys: Array) -> Node:
         wanted = b.select(b.apply(fn.IS_NAN, wanted), np.nan, wanted)
         wanted = b.emit(ops.Bitcast(I64), b.select(b.apply(fn.EQ, wanted, 0), 0, wanted))
         keys = np.where(np.isnan(keys), np.nan, keys.astype(F64) + 0.0).view(I64)
+    elif wanted.dtype in FLOATS:  # NaN is no integer, though it is cast to 0.
+        places = _place_among(b, node, b.cast(wanted, I64), keys)
+        return b.select(b.apply(fn.IS_NAN, wanted), -1, places)
     wanted = b.cast(wanted, I64)
     if not keys.size:
         return b.full(wanted.shape, -1, I64)
