@@ -5,6 +5,8 @@ from contextlib import redirect_stdout
 from functools import partial
 from types import SimpleNamespace
 
+import onnx
+
 from benchmarks.feeds import make_feed
 from benchmarks.fetch_models import fetch
 from tilewright.runtime import cpu
@@ -27,7 +29,8 @@ def for_onnxruntime(source, is_convnet, feeds, destination):
     if not is_convnet:  # Its dynamic convolutions are slower than its f32 ones.
         q.quantize_dynamic(source, destination, op_types_to_quantize=["MatMul", "LSTM"], **shared)
         return
-    q.quant_pre_process(source, destination, skip_symbolic_shape=True)
+    onnx.save(onnx.load(source), destination)  # Its next step loses external data.
+    q.quant_pre_process(destination, destination, skip_symbolic_shape=True)
     reader = SimpleNamespace(get_next=partial(next, feeds, None))
     q.quantize_static(
         destination, destination, reader, activation_type=q.QuantType.QUInt8, **shared
