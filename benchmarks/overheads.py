@@ -15,9 +15,10 @@ import onnx.parser
 
 import tilewright as tw
 from benchmarks.fetch_models import fetch
-from tilewright.cli.demo import transformer
 from tilewright.compiler import compile_program
+from tilewright.frontends.onnx import read
 from tilewright.timing.contest import Entrant, contest
+from tilewright.timing.sample import transformer
 
 HEADER = '<ir_version: 10, opset_import: ["": 20]>\n'
 TINY = """tiny (float[n, 4] x) => (float[n, 4] y)
@@ -45,9 +46,9 @@ def calls(folder):
 
 
 def compile_time():
-    compile_program(transformer(1))
+    compile_program(read(transformer(1)))
     for layers in (12, 120):
-        program, start = transformer(layers), time.perf_counter()
+        program, start = read(transformer(layers)), time.perf_counter()
         compile_program(program)
         print(f"Compiling {layers} layers: {time.perf_counter() - start:.2f} s")
 

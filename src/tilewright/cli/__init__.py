@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli import bench, chat, demo, inspecting, running, tuning
+from tilewright.cli import bench, chat, demo, inspecting, report, running, tuning
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
@@ -22,6 +22,7 @@ for command in (
     running.run,
     running.compile,
     bench.bench,
+    report.report,
     inspecting.explain,
     inspecting.check,
     tuning.tune,
@@ -31,19 +32,9 @@ for command in (
 
 
 def _show_version(is_asked: bool) -> None:
-    if not is_asked:
-        return
-    from importlib.metadata import version
-
-    from llvmlite.binding import get_host_cpu_name
-
-    from tilewright.runtime.threads import usable_cpus
-    from tilewright.targets import find_target
-
-    print(f"tilewright {version('tilewright')}, llvmlite {version('llvmlite')}")
-    print(f"CPU: {get_host_cpu_name()}, {usable_cpus()} threads")
-    print(f"Target: {find_target('host').name}")
-    raise typer.Exit
+    if is_asked:
+        print(*report.describe_machine(), sep="\n")
+        raise typer.Exit
 
 
 @app.callback()

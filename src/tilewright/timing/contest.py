@@ -5,11 +5,12 @@ them alike, and the spinning threads of one have gone to sleep before the next i
 """
 
 import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -37,8 +38,10 @@ def _tilewright(path: Path, threads: int, **options: Any) -> Runner:
 
 
 def _onnxruntime(path: Path, threads: int) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -119,13 +122,28 @@ def _open(entrant: Entrant, path: Path, threads: int, feed: Feed) -> tuple[Seque
     return outputs, time.perf_counter() - start
 
 
+def _start(
+    process: ProcessPoolExecutor, entrant: Entrant, path: Path, threads: int, feed: Feed
+) -> Timing:
+    try:
+        return Timing(*process.submit(_open, entrant, path, threads, feed).result(), [])
+    except BrokenExecutor:
+        raise Error(f"{entrant.engine} crashed on {path}") from None
+
+
 def _take_turn() -> float:
     return time_calls(_call[0])
 
 
 def contest(
-    entrants: Sequence[Entrant], path: Path, feed: Feed, threads: int, rounds: int
+    entrants: Sequence[Entrant],
+    path: Path,
+    feed: Feed,
+    threads: int,
+    rounds: int,
+    on_failure: Callable[[Entrant, Error], None] | None = None,
 ) -> list[Timing]:
+    """With `on_failure`, an entrant that cannot run the model is left out, and the rest go on."""
     for entrant in entrants:
         if entrant.engine not in ENGINES:
             raise Error(f"unknown engine '{entrant.engine}': use {', '.join(ENGINES)}")
@@ -136,9 +154,12 @@ def contest(
         turns = []
         for entrant in entrants:
             process = stack.enter_context(ProcessPoolExecutor(1, fresh))
-            turns.append(
-                (process, Timing(*process.submit(_open, entrant, path, threads, feed).result(), []))
-            )
+            try:
+                turns.append((process, _start(process, entrant, path, threads, feed)))
+            except Error as error:
+                if on_failure is None:
+                    raise
+                on_failure(entrant, error)
         for number in range(rounds):
             for process, timing in turns[:: -1 if number % 2 else 1]:
                 time.sleep(PAUSE * (len(turns) > 1))
