@@ -37,6 +37,7 @@ from tilewright.passes.narrow.importance import weigh_products
 from tilewright.passes.pack import pack_weights
 from tilewright.passes.quantize import lower_quantization
 from tilewright.passes.raising import raise_ops
+from tilewright.passes.recur import fuse_recurrences
 from tilewright.passes.simplify import simplify
 from tilewright.passes.slices import lift_slices
 from tilewright.passes.split import split_reductions
@@ -44,6 +45,7 @@ from tilewright.passes.state import hold_state
 from tilewright.passes.tie import tie_embeddings
 from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import MOST_ROUNDS, move_transposes
+from tilewright.passes.transposes.gathers import gather_pixels
 from tilewright.passes.unify import unify_sizes
 from tilewright.progress import reached
 from tilewright.runtime.executable import Executable
@@ -84,17 +86,19 @@ PASSES: dict[str, Pass] = {
     "raise": then_simplify(raise_ops),
     "quantize": then_simplify(lower_quantization),
     "slices": then_simplify(lift_slices),
+    "gathers": then_simplify(gather_pixels),
     "transposes": then_simplify(move_transposes, MOST_ROUNDS),
     "decompose": then_simplify(decompose),
     "split": on_each_graph(split_reductions),
     "narrow": on_each_graph(narrow_products),
+    "recur": on_each_graph(fuse_recurrences),
     "pack": on_each_graph(pack_weights),
     "tie": on_each_graph(tie_embeddings),
     "tokenize": on_each_graph(tokenize),
     "assemble": on_each_graph(assemble_concats),
 }
 
-OPTIMIZATIONS = ("raise", "quantize", "slices", "transposes", "tie", "assemble")
+OPTIMIZATIONS = ("raise", "quantize", "slices", "gathers", "transposes", "recur", "tie", "assemble")
 """The minimal pipeline skips these, tokenizes without fusing, and bufferizes without aliases."""
 
 

@@ -32,8 +32,8 @@ SECOND_LAUNCH_SHARE = 128
 _ZERO, _NUMBER, _SCRATCH, _FIRST_OPERAND = range(4)
 """The first cells."""
 
-_AMOUNTS = 4
-"""Before the arguments come the tasks, the second tasks, the cycles and the results' elements."""
+_AMOUNTS = 5
+"""Before the arguments come the tasks, second tasks, rounds, cycles and the results' elements."""
 
 
 class Address(NamedTuple):
@@ -64,21 +64,22 @@ class Start(Routine):
                 cell, added = word(source, i * 2 + 1), word(source, i * 2 + 2)
                 places = b.offset(weights, ~cell, I64), b.offset(cells, cell, I64)
                 b.store(b.load(INDEX, b.select(cell < 0, *places)) + added, b.offset(to, i, I64))
-        tasks, second_tasks, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
+        tasks, second_tasks, rounds, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
         given = b.offset(words, _AMOUNTS, I64)
         parallel_for = b.load(POINTER, b.offset(context, Context.parallel_for.offset))
         most = b.load(INDEX, b.offset(context, Context.threads.offset))
 
-        def run(count: Value, per_thread: int) -> None:
+        def run(number: Value, count: Value, per_thread: int) -> None:
+            b.store(number, b.offset(given, Header.ROUND.value, I64))
             task, threads = word(given, len(Header), POINTER), b.max(cycles / per_thread, 1)
             values = [context, task, given, count * b.min(elements, 1), b.min(most, threads)]
             (status,) = b.call(parallel_for, values, STATUS)
             b.return_if(b.compare("ne", status, Status.OK), status)
 
-        run(tasks, CYCLES_PER_THREAD)
+        with b.loop(0, rounds) as number:
+            run(number, tasks, CYCLES_PER_THREAD)
         with b.when(second_tasks > 0):
-            b.store(b.constant(1), b.offset(given, Header.IS_SECOND.value, I64))
-            run(second_tasks, CYCLES_PER_THREAD * SECOND_LAUNCH_SHARE)
+            run(rounds, second_tasks, CYCLES_PER_THREAD * SECOND_LAUNCH_SHARE)
         return b.constant(Status.OK, STATUS)
 
 
@@ -164,7 +165,9 @@ def _arguments(launch: Launch, step: schedule.RunKernel) -> list[Word | _Pair]:
         return word if isinstance(word, Expr | str) else _Pair(_ZERO, word)
 
     elements = sum(x.type.count for x in step.kernel.body.outputs)
-    amounts = map(known, (launch.tasks, launch.second_tasks, launch.cycles, elements))
+    amounts = map(
+        known, (launch.tasks, launch.second_tasks, launch.rounds, launch.cycles, elements)
+    )
     header = _Pair(_NUMBER), _Pair(_SCRATCH), known(launch.scratch), _Pair(_ZERO)
     return [*amounts, *header, *map(known, launch.closure)]
 

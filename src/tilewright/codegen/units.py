@@ -194,6 +194,5 @@ def _with_sizes(launch: Launch, values: dict[Atom, Size]) -> Launch:
     closure = tuple(change(x) if isinstance(x, Expr) else x for x in launch.closure)
     amounts = launch.tasks, launch.scratch, launch.cycles, launch.shared, launch.second_tasks
     tasks, scratch, cycles, shared, second_tasks = map(change, amounts)
-    return Launch(
-        launch.name, closure, tasks, scratch, cycles, shared, second_tasks, launch.callees
-    )
+    rest = second_tasks, launch.callees, change(launch.rounds)
+    return Launch(launch.name, closure, tasks, scratch, cycles, shared, *rest)

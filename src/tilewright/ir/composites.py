@@ -204,7 +204,7 @@ class Zeroing(IntEnum):
         return self.name.lower()
 
 
-def _mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> Node:
+def mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> list[Node]:
     """Applies a function of scalars to whole tensors."""
     values = dict(zip(function.inputs, [x, *extras], strict=True))
     for node in function.nodes()[len(values) :]:
@@ -212,7 +212,7 @@ def _mapped(b: Builder, function: Graph, x: Node, *extras: Node) -> Node:
             values[node] = b.broadcast(b.emit(node.op), x.shape)
         else:
             values[node] = b.emit(node.op, *(values[operand] for operand in node.operands))
-    return values[function.outputs[0]]
+    return [values[output] for output in function.outputs]
 
 
 _MONOTONE_IN: dict[fn.Function, list[set[int]]] = {
@@ -283,7 +283,7 @@ class Attention(Composite):
 
     def adjusted(self, b: Builder, product: Node, *extras: Node) -> Node:
         """Applies `score` to whole tensors."""
-        return _mapped(b, self.score, product, *extras)
+        return mapped(b, self.score, product, *extras)[0]
 
     def split_extras(self, extras: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         """Those of `score`, and those of `reweigh`."""
@@ -304,7 +304,7 @@ class Attention(Composite):
         if self.reweigh:
             weights = b.cast(weights, self.reweigh.inputs[0].dtype)
             spread = (b.broadcast(x, weights.shape) for x in parameters)
-            weights = _mapped(b, self.reweigh, weights, *spread)
+            (weights,) = mapped(b, self.reweigh, weights, *spread)
         return b.matmul(weights, v, self.dtype)
 
 

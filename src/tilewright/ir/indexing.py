@@ -86,6 +86,29 @@ def matching_runs(before: Shape, after: Shape) -> tuple[tuple[slice, slice], ...
     return (*runs, (slice(start, len(before)), slice(other_start, len(after))))
 
 
+def common_factors(
+    before: Shape, after: Shape
+) -> tuple[list[Size], list[list[int]], list[list[int]]] | None:
+    """Sizes of which each axis of both shapes is a run, and those runs.
+
+    `[16, 32]` and `[2, 256]` give `[2, 8, 32]`. `[2, 3]` and `[3, 2]` have none.
+    """
+    sizes: list[Size] = []
+    rests, runs = [[*before], [*after]], [[list[int]() for _ in x] for x in (before, after)]
+    while True:
+        axes = [next((i for i, size in enumerate(x) if size != 1), -1) for x in rests]
+        if -1 in axes:
+            return (sizes, runs[0], runs[1]) if axes == [-1, -1] else None
+        pair = [x[axis] for x, axis in zip(rests, axes, strict=True)]
+        size = next((x for x in pair if x != 0 and all(y // x * x == y for y in pair)), None)
+        if size is None:
+            return None
+        for rest, run, axis in zip(rests, runs, axes, strict=True):
+            rest[axis] //= size
+            run[axis].append(len(sizes))
+        sizes.append(size)
+
+
 @lru_cache(maxsize=1 << 12)
 def regroup(index: Index, before: Shape, after: Shape) -> Index:
     """Where the element at `index` lands when `before` is reshaped to `after`."""

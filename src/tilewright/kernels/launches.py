@@ -27,8 +27,8 @@ class Header(IntEnum):
     SCRATCH = 1
     PITCH = 2
     """The bytes of one thread's scratch memory."""
-    IS_SECOND = 3
-    """For a kernel that is launched twice."""
+    ROUND = 3
+    """How many times the launch has run all of its tasks. A second launch counts on from there."""
 
 
 @record
@@ -47,6 +47,8 @@ class Launch:
     """Those of a second launch, which finishes what the first has left in the shared scratch."""
     callees: tuple[Routine, ...] = ()
     """What the kernel's own task function calls by name."""
+    rounds: Size = 1
+    """How many times the tasks run. Each round sees what the last wrote, and takes `cycles`."""
 
     @property
     def routines(self) -> list[Routine]:

@@ -53,8 +53,11 @@ class Task(Frame):
         self._shared_bytes += round_up(length * dtype.itemsize, ALIGNMENT)
         return address
 
+    def round(self) -> Value:
+        return header_word(self.b, Header.ROUND)
+
     def is_second_launch(self) -> Value:
-        return header_word(self.b, Header.IS_SECOND) > 0
+        return self.round() > 0
 
     def write(self, node: Node, index: Index, value: Value) -> None:
         """Stores an element of `node`, if that is an output."""
@@ -68,7 +71,8 @@ class Task(Frame):
         with self.b.when(is_last_of(self.b, counter, period)):
             self.poll()
 
-    def finish(self, tasks: Size, cycles: Size, second_tasks: Size = 0) -> Launch:
+    def finish(self, tasks: Size, cycles: Size, second_tasks: Size = 0, rounds: Size = 1) -> Launch:
         self.b.finish(self.b.constant(Status.OK, STATUS))
         name, costs = self.site.name, (self.site.scratch_bytes, cycles, self._shared_bytes)
-        return Launch(name, self.keep.close(name), tasks, *costs, second_tasks, (*self.callees,))
+        closure = self.keep.close(name)
+        return Launch(name, closure, tasks, *costs, second_tasks, (*self.callees,), rounds)

@@ -5,6 +5,7 @@ from functools import cache
 from tilewright.ir import ops
 from tilewright.ir.algorithms.boxes import PoolBoxes
 from tilewright.ir.algorithms.forest import Forest
+from tilewright.ir.algorithms.recurrence import Recurrence
 from tilewright.ir.algorithms.suppression import Suppress
 from tilewright.ir.composites import Attention, Conv
 from tilewright.ir.convolution import Patches, is_pool
@@ -91,6 +92,17 @@ class AttentionKernel(Description):
     def flops(anchor: Node, count: Size) -> Size:
         q, k, v = anchor.operands[:3]
         return 2 * product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+
+
+class RecurrenceKernel(Description):
+    kind = "recurrent"
+    around = (Recurrence,)
+    emitter = "products.recurrence:emit_recurrence"
+
+    @staticmethod
+    def flops(anchor: Node, count: Size) -> Size:
+        (gates, _, hidden, _), (_, rounds, batch, _) = anchor.operands[0].shape, anchor.shape
+        return 2 * (rounds - 1) * batch * gates * hidden * hidden
 
 
 class LoopKernel(Description):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir import functions as fn
-from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
 from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention, Zeroing
@@ -73,13 +72,7 @@ class Head:
         return self._call(self.op.reweigh, rounded, *self.parameters)
 
     def _call(self, graph: Graph, *arguments: Value) -> Value:
-        b, values = self.task.b, dict(zip(graph.inputs, arguments, strict=True))
-        for node in graph.nodes()[len(values) :]:
-            if isinstance(node.op, ops.Constant):
-                values[node] = pointwise.constant(b, node)
-            else:
-                values[node] = pointwise.compute(b, node, [values[x] for x in node.operands])
-        return b.convert(values[graph.outputs[0]], self.dtype)
+        return self.task.b.convert(pointwise.call(self.task.b, graph, *arguments)[0], self.dtype)
 
     def higher(self, score: Value, best: Value) -> Value:
         """A NaN may be missed here, since it spoils the total, unless the guard looks at this."""

@@ -9,7 +9,7 @@ from tilewright.ir.composites import Gelu
 from tilewright.ir.dtypes import F32, FLOATS, SIGNED, working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Function
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Graph, Node
 from tilewright.kernels.scalars import conversions, vector_math
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
@@ -37,6 +37,17 @@ def compute(b: Builder, node: Node, operands: Sequence[Value]) -> Value:
             return conversions.decode(b, b.bitcast(bits, conversions.storage_type(dtype)), dtype)
     assert has_own_code(node), f"no code for {node}"
     return vector_math.gelu(b, *operands)
+
+
+def call(b: Builder, function: Graph, *arguments: Value) -> Values:
+    """The results of a graph of scalars, such as an attention's score."""
+    values = dict(zip(function.inputs, arguments, strict=True))
+    for node in function.nodes()[len(values) :]:
+        if isinstance(node.op, ops.Constant):
+            values[node] = constant(b, node)
+        else:
+            values[node] = compute(b, node, [values[x] for x in node.operands])
+    return [values[x] for x in function.outputs]
 
 
 def apply(b: Builder, function: Function, *operands: Value) -> Value:

@@ -6,7 +6,7 @@ from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Node
-from tilewright.ir.indexing import matching_runs
+from tilewright.ir.indexing import common_factors, matching_runs
 from tilewright.ir.sizes import Shape, Size, known_le
 from tilewright.rewrite.driver import RuleSet
 from tilewright.rewrite.patterns import capture, op
@@ -96,6 +96,27 @@ def transpose_whole_runs(b: Builder, node: Node, op: ops.Reshape) -> Node | None
         return None
     order = [axis for run in inner.op.permutation for axis in range(x.rank)[runs[run][0]]]
     return b.transpose(x, order) if tuple(x.shape[axis] for axis in order) == node.shape else None
+
+
+_TRANSPOSED_TWICE = op(ops.Reshape, op(ops.Transpose).single_use().named("first")).single_use()
+
+
+@rules.add
+def merge_transposes_across_reshape(b: Builder, node: Node, op: ops.Transpose) -> Node | None:
+    """`transpose(reshape(transpose(x)))` → one transpose of split axes, if that keeps the rows"""
+    (middle,) = node.operands
+    first = _TRANSPOSED_TWICE.match(middle).get("first")
+    if first is None or not isinstance(first.op, ops.Transpose):
+        return None
+    if (found := common_factors(first.shape, middle.shape)) is None:
+        return None
+    sizes, before, after = found
+    source = [i for axis in first.op.inverse for i in before[axis]]
+    result = [i for axis in op.permutation for i in after[axis]]
+    if not source or source[-1] != result[-1]:
+        return None
+    x = b.emit(ops.Reshape(tuple(sizes[i] for i in source)), first.operands[0])
+    return b.emit(ops.Reshape(node.shape), b.transpose(x, map(source.index, result)))
 
 
 @rules.add

@@ -4,6 +4,7 @@ Products come first, and take their siblings and epilogues. Transposes that the 
 absorb get kernels of their own. What is left is fused, from the outputs back, into loop nests.
 """
 
+from tilewright.ir.algorithms.recurrence import Recurrence
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.families import share_code
@@ -22,6 +23,9 @@ from tilewright.passes.tokenize.transposes import expose_transposes
 
 def tokenize(graph: Graph, context: Context) -> None:
     partition = Partition(graph)
+    for node in partition.nodes:
+        if isinstance(node.op, Recurrence):  # The microkernel reads its weights.
+            partition.store(node.operands[0])
     group_products(partition, context)
     join_separable(partition, context)
     expose_transposes(partition, context)

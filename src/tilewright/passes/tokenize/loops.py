@@ -1,7 +1,7 @@
 """Fuses pointwise ops, data movement and reductions into loop nests, from the outputs back.
 
 A node joins its earliest consumer if that computes none of its elements many times over. Since
-every other consumer runs later, this never forms a cycle.
+every other consumer runs later, this never forms a cycle. `costs` says when gathers should not.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,11 +13,13 @@ from tilewright.ir.composites import Normalizer
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates
-from tilewright.ir.sizes import Shape, Symbol, estimate, known_le, product
+from tilewright.ir.sizes import Shape, Size, Symbol, estimate, known_le, product
 from tilewright.passes.context import Context
+from tilewright.passes.tokenize.costs import gathers_faster_apart, last_variable
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Group, Partition, is_stored
 from tilewright.plans.kernels import LoopKernel, TransposeKernel, kernel_around
 from tilewright.records import record
+from tilewright.targets import Target
 
 LONGEST_ROW = 1 << 16
 """A row is one thread's work, so a longer one is better reduced by a kernel of its own."""
@@ -48,6 +50,16 @@ class Nest:
     def index(self) -> Index:
         return coordinates("i", self.shape)
 
+    def lane(self, index: Index) -> Size:
+        """The variable along which vectors run, where an element at `index` is computed."""
+        for node in self.group.members if is_swept(index) else ():
+            if isinstance(node.op, ops.Reduce | Normalizer):
+                for _, inner in operand_indices(node, coordinates("i", node.shape)):
+                    last = last_variable(inner or ())
+                    if is_swept((last,)) and last in variables(index):
+                        return last
+        return last_variable(self.index)
+
 
 def group_loops(partition: Partition, context: Context) -> None:
     nests: dict[Group | None, Nest] = {}
@@ -62,7 +74,7 @@ def group_loops(partition: Partition, context: Context) -> None:
         nest = nests.get(partition.owner.get(consumers[0])) if consumers else None
         if context.optimize and nest and not partition.is_free(node):
             leaves = needed or any(partition.owner.get(x) is not nest.group for x in consumers)
-            if _joins(partition, nest, node, leaves):
+            if _joins(partition, nest, node, leaves, context.target):
                 continue
         group = partition.group_of_one(LoopKernel(), node)
         nest = nests[group] = Nest(group, node.shape)
@@ -110,7 +122,7 @@ def _accesses(partition: Partition, nest: Nest, node: Node) -> set[Access]:
     return found
 
 
-def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
+def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool, target: Target) -> bool:
     """Adds `node` to the nest if it fits. One that `leaves` it is stored as a further output."""
     accesses = _accesses(partition, nest, node)
     indices = [access.index for access in accesses if access.index is not None]
@@ -138,6 +150,8 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool) -> bool:
         once_a_row = all(_is_row(nest, index, node.shape) for index in indices)
         if not (once_a_row and _follows_reduction(node)):
             return False
+    if any(gathers_faster_apart(partition, target, node, x, nest.lane(x)) for x in indices):
+        return False
     nest.accesses[node] = accesses
     partition.add(nest.group, node)
     return True

@@ -62,6 +62,7 @@ class Partition:
             # The graph keeps the binder of a size, and all that feeds it, even if nothing needs it.
             node.users = {user: None for user in node.users if user in self.place}
             self._note_if_generated(node)
+        self.has_gathers = any(isinstance(x.op, ops.Gather) for x in self.nodes)
         structural = filter(is_structural, self.nodes)
         self.wanted = [*graph.outputs, *(x for node in structural for x in node.operands)]
         """What the entry function itself reads or hands out."""
@@ -78,6 +79,10 @@ class Partition:
             cost = isinstance(op, ops.Pointwise) + sum(self.generated[x] for x in node.operands)
             if cost <= MOST_GENERATED:
                 self.generated[node] = cost
+
+    def store(self, node: Node) -> None:
+        """Has it in memory, row after row, even if it is a view."""
+        self.needed_in_memory.add(_without_reshapes(node))
 
     def is_free(self, node: Node) -> bool:
         if node in self.owner or is_stored(node):

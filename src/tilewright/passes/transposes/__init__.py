@@ -19,13 +19,14 @@ from operator import itemgetter
 from typing import TypeAlias
 
 from tilewright.ir import ops
+from tilewright.ir.access import only_reshapes
 from tilewright.ir.axes import Order
 from tilewright.ir.graph import Graph, Node, merge_sources
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.transposes.carry import RESULT, Form, carry
 from tilewright.passes.transposes.costs import Move, best_move
 from tilewright.passes.transposes.layouts import Layouts, Region, transposes_beside
-from tilewright.passes.transposes.orders import identity, is_free, operand_order
+from tilewright.passes.transposes.orders import identity, is_free, operand_order, unsqueezed_order
 
 MOST_ROUNDS = 8
 """A node moves once in a round. It needs another only if a second permutation then reaches it."""
@@ -94,7 +95,13 @@ def _at_producer(value: Node, order: Order) -> list[Arrival]:
 def _at_users(value: Node, order: Order) -> list[Arrival]:
     if is_free(value, identity(value), order):
         return []
-    return [(user, user.operands.index(value), order) for user in value.users]
+    found: list[Arrival] = []
+    for user in value.users:
+        if isinstance(user.op, ops.Broadcast) and only_reshapes(user):
+            found += _at_users(user, unsqueezed_order(user.op, order))  # As a stack has.
+        else:
+            found.append((user, user.operands.index(value), order))
+    return found
 
 
 def _remark(move: Move) -> Remark:

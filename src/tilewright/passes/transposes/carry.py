@@ -12,6 +12,7 @@ from tilewright.ir import ops
 from tilewright.ir.axes import Order, Partners, permute
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import matching_runs
+from tilewright.passes.transposes.gathers import channel_axes
 from tilewright.passes.transposes.orders import identity, is_transparent, long_order
 
 RESULT = -1
@@ -100,8 +101,11 @@ def _reshape(node: Node, port: int, order: Order) -> Form | None:
     return Form(reshape, ((0, inner),), outer) if runs_stay_whole else None
 
 
-def _gather(node: Node, port: int, order: Order) -> Form:
-    """Any two orders would be right. Linking them keeps the gather itself from transposing."""
+def _gather(node: Node, port: int, order: Order) -> Form | None:
+    """Any two orders would be right. Linking them keeps the gather itself from transposing.
+
+    One that reads whole pixels goes on doing so.
+    """
     data, *indices = node.operands
     links = [(axis, axis) for axis in identity(node)]
     if data.rank != node.rank:
@@ -111,4 +115,7 @@ def _gather(node: Node, port: int, order: Order) -> Form:
             for along in (index.op.axes if isinstance(index.op, ops.Broadcast) else identity(node))
         ]
     inner, outer = _both_orders(node, tuple(links), port, order)
+    last = data.rank - 1, node.rank - 1
+    if (inner[-1:] + outer[-1:]) != last and channel_axes(node) == last:
+        return None
     return Form(node.op, ((0, inner), *((1 + axis, outer) for axis in inner)), outer)

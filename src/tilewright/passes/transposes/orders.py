@@ -36,6 +36,13 @@ def operand_order(view: Node, order: Order) -> Order:
     return order
 
 
+def unsqueezed_order(op: ops.Broadcast, order: Order) -> Order:
+    """`order` of the operand as one of the result. A new axis stays before its neighbour."""
+    starts = [0, *(axis + 1 for axis in op.axes)]
+    moved = (axis for i in order for axis in range(starts[i], starts[i + 1]))
+    return (*moved, *range(starts[-1], len(op.shape)))
+
+
 def origin(node: Node, order: Order) -> tuple[Node, Order]:
     """The value behind the transparent nodes, and its order that gives `node` in `order`."""
     while is_transparent(node):
