@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tilewright
+from tests.frontends.onnx.support import data, single
 from tests.kernels.test_attention import attend
 from tests.kernels.test_convolution import Case
 from tests.native import lowered
@@ -17,6 +19,14 @@ from tilewright.ir.sizes import Symbol
 from tilewright.runtime.model import Model
 
 N = Symbol("n")
+THREADS = (1, 2, 3, 7, 64)
+
+
+def agreed_result(models, inputs):
+    (first,), *others = (model.run(inputs).values() for model in models)
+    for (result,) in others:
+        np.testing.assert_array_equal(result, first)
+    return first
 
 
 def weights(b, *shape):
@@ -33,7 +43,7 @@ KERNELS = {
     "matmul of inputs": lambda b: b.matmul(b.input(F32, [5, N, 90]), b.input(F32, [5, 90, 210])),
     "attention": lambda b: attend(b, *(b.input(F32, [9, N, 32]) for _ in "qkv")),
     "convolution": lambda b: convolve(b, 5, (3, 3, 5, 70)),
-    "depthwise": lambda b: convolve(b, 150, (3, 3, 1, 150)),
+    "depthwise": lambda b: convolve(b, 550, (3, 3, 1, 550)),
     "winograd": lambda b: convolve(b, 64, (3, 3, 64, 130)),
     "softmax": lambda b: b.emit(Softmax((1,)), b.input(F32, [N, 3001])),
     "transpose": lambda b: b.transpose(b.input(F32, [N, 3001]), [1, 0]),
@@ -43,13 +53,20 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_64_threads_give_the_right_answer_and_the_bits_of_one(name):
+def test_any_number_of_threads_gives_the_right_answer_and_the_bits_of_one(name):
     b = Builder()
     program = program_of(b, KERNELS[name](b))
     executable = lowered(program).executable
-    one, many = Model(executable, 1), Model(executable, 64)
-    for n in (3, 131):
+    models = [Model(executable, threads) for threads in THREADS]
+    for n in (1, 3, 17, 149):
         inputs = random_inputs(program, n=n)
-        result = many.run(inputs)["y0"]
-        np.testing.assert_array_equal(result, one.run(inputs)["y0"])
-        assert_close(result, interpret(program, inputs)["y0"], 1e-4)
+        assert_close(agreed_result(models, inputs), interpret(program, inputs)["y0"], 1e-4)
+
+
+def test_packed_weights_round_alike_however_few_rows_a_thread_gets():
+    rng = np.random.default_rng(0)
+    packed, scales = rng.integers(0, 256, (96, 8, 16), np.uint8), rng.random((96, 8), np.float32)
+    attributes = {"K": 256, "N": 96, "bits": 4, "block_size": 32, "domain": "com.microsoft"}
+    source, feed = single("MatMulNBits", data(17, 256), packed, scales, **attributes)
+    executable = tilewright.compile(source, threads=1, cache=False)._executable
+    agreed_result([Model(executable, threads) for threads in THREADS], feed)

@@ -14,8 +14,14 @@ from tilewright.vector.symbolic import SizeBuilder
 THREADS = Symbol("?threads")
 """How many threads the run may use."""
 
-TASK_CYCLES = 4096
-"""About the least work that hides the cost of taking a task."""
+TEAM_CYCLES = 4000
+"""About what it costs to hand out a launch and to wait for it."""
+
+THREAD_CYCLES = 1000
+"""The least work that repays one more thread."""
+
+TASK_CYCLES, LONGEST_TASK = 4096, 16384
+"""About the least work that hides the cost of taking a task, and enough to hide it well."""
 
 TASKS_PER_THREAD = 4
 """Enough for the others to make up for a thread that falls behind."""
@@ -55,17 +61,31 @@ class Blocks:
         return number * size, b.let(length, None if longest is None else longest + 1)
 
 
+def team_for(cycles: Size) -> Size:
+    """How many threads so much work repays."""
+    return minimum(maximum((cycles - TEAM_CYCLES) // THREAD_CYCLES, 1), THREADS)
+
+
 def short_tasks(pieces: Size, cycles: Size) -> Blocks:
-    """For pieces of work that share nothing, and take so many `cycles` in all."""
-    return Blocks.even(pieces, ceil_div(cycles, TASK_CYCLES))
+    """For pieces of work that share nothing, and take so many `cycles` in all.
+
+    Each thread gets the same number of tasks.
+    """
+    each = cycles // THREADS
+    wanted = maximum(minimum(each // TASK_CYCLES, 2 * TASKS_PER_THREAD), each // LONGEST_TASK, 1)
+    return Blocks.even(pieces, wanted * team_for(cycles))
 
 
-def few_tasks(pieces: Size, most: Size, others: Size = 1) -> Blocks:
+def few_tasks(pieces: Size, most: Size, lists: Size, finest: Size) -> Blocks:
     """For pieces that share some work, as the panels of a product share a block of A.
 
-    A task takes up to `most` of them, if that leaves enough tasks. There are `others` such lists.
+    A task takes up to `most` of them, if that leaves enough tasks. There are so many `lists` of
+    pieces, which more than two threads may cut into as many as `finest`.
     """
-    spare = pieces * others // (TASKS_PER_THREAD * THREADS)
+    wanted = TASKS_PER_THREAD * THREADS
+    spare = minimum(
+        pieces * lists // minimum(wanted, 2 * TASKS_PER_THREAD), pieces * finest // wanted
+    )
     return Blocks(pieces, minimum(maximum(spare, 1), most))
 
 

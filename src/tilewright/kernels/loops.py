@@ -21,7 +21,7 @@ from tilewright.kernels.task import Task
 from tilewright.plans.kernels import LoopKernel
 from tilewright.vector.ir import Value
 
-COLUMN_BLOCK = 4096
+COLUMN_BLOCK = 1024
 LONG_ROW = 128
 """Shorter rows are joined with the axis before them, where that keeps accesses contiguous."""
 
@@ -182,7 +182,17 @@ def _cycles(body: Graph) -> Size:
     for node in body.nodes():
         if isinstance(node.op, ops.Reduce):
             total += 2 * node.operands[0].type.count
-        elif isinstance(node.op, ops.Pointwise | ops.Gather):
+        elif isinstance(node.op, ops.Gather | ops.Pad):
+            total += 8 * node.type.count
+        elif isinstance(node.op, ops.Reshape) and _joins_padded_rows(node):
+            total += 64 * node.type.count
+        elif isinstance(node.op, ops.Pointwise):
             costly = isinstance(node.op, ops.Elementwise) and node.op.function.costly
             total += node.type.count * (12 if costly else 1)
     return total
+
+
+def _joins_padded_rows(reshape: Node) -> bool:
+    """Each lane then takes a division to find its row."""
+    (x,) = reshape.operands
+    return isinstance(x.op, ops.Pad) and x.shape[-1:] != reshape.shape[-1:]

@@ -8,8 +8,9 @@ MLP, or the positions in a tile of Winograd's method.
 """
 
 from tilewright.ir.sizes import Size, maximum, minimum
-from tilewright.kernels.blocks import Blocks, odd_lines
+from tilewright.kernels.blocks import odd_lines
 from tilewright.kernels.launches import CallSite, Work, Worker, is_last_of, poll
+from tilewright.kernels.products.cuts import Axis, Cell, Cuts, Grid
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.sources import Block
 from tilewright.kernels.routines import Captures, Closure, Frame, Slot
@@ -20,20 +21,6 @@ from tilewright.vector.builder import Values
 from tilewright.vector.ir import POINTER, STATUS, Value
 
 BLOCKS_PER_POLL = 16
-
-
-@record
-class Cuts:
-    """How a product is cut. A task has one item of the batch, one of `rows` and one of `groups`."""
-
-    items: Size
-    rows: Blocks
-    most_rows: Size
-    columns: Size
-    groups: Blocks
-    """Of panels."""
-    depth: Blocks
-    """Of the steps of K."""
 
 
 def walk(
@@ -52,14 +39,10 @@ def walk(
     abreast = cuts.groups.size if b.pitch != 0 else 1
     area = maximum(cuts.most_rows * (1 + is_deep * (cuts.groups.size - 1)), abreast) * plan.width
     pitch = odd_lines(area, plan.sums)
-
-    def axis(blocks: Blocks, count: Size) -> _Axis:
-        return _Axis(*map(keep.size, (blocks.total, blocks.size, count)))
-
+    grid, tasks = Grid.of(keep, cuts, plan.instruction, cycles)
     driver = Driver(
-        rows=axis(cuts.rows, cuts.rows.count),
-        groups=axis(cuts.groups, cuts.groups.count),
-        depth=axis(cuts.depth, steps),
+        grid=grid,
+        depth=Axis.of(keep, cuts.depth, steps),
         columns=keep.size(cuts.columns),
         width=keep.size(plan.width),
         abreast=keep.size(abreast),
@@ -74,26 +57,13 @@ def walk(
         multiply=keep.closure(multiplier(site, plan, a, b, cuts.most_rows)),
         sink=keep.closure(sink),
     )
-    return Work(keep.close(driver), cuts.items * cuts.rows.count * cuts.groups.count, cycles)
-
-
-@record
-class _Axis:
-    total: Size
-    size: Size
-    count: Size
-
-    def span(self, frame: Frame, number: Value) -> tuple[Value, Value]:
-        b = frame.b
-        start = number * b.size(self.size)
-        return start, b.min(b.size(self.size), b.size(self.total) - start)
+    return Work(keep.close(driver), tasks, cycles)
 
 
 @record
 class Driver(Worker):
-    rows: _Axis
-    groups: _Axis
-    depth: _Axis
+    grid: Grid
+    depth: Axis
     columns: Size
     width: Size
     abreast: Size
@@ -113,17 +83,18 @@ class Driver(Worker):
     sink: Slot
 
     def define(self, frame: Frame, arguments: Values) -> Value:
-        b, task = frame.b, frame.b.name(arguments[0])
-        line = b.let(task // self.groups.count)
-        item = b.let(line // self.rows.count)
-        rows = self.rows.span(frame, b.size(line - item * self.rows.count))
-        first, panels = self.groups.span(frame, b.size(task - line * self.groups.count))
+        with self.grid.cells_of(frame.b, arguments[0]) as cell:
+            self._multiply_cell(frame, cell, *arguments[1:])
+        return frame.b.constant(Status.OK, STATUS)
+
+    def _multiply_cell(self, frame: Frame, cell: Cell, thread: Value, context: Value) -> None:
+        b, (item, rows, (first, panels)) = frame.b, cell
         width, parts, end = b.size(self.width), b.size(self.parts), first + panels
         abreast = b.select(rows[1] > 1, 1, b.size(self.abreast))
         with b.loop(0, b.size(self.depth.count)) as step:
             with b.when(is_last_of(b, step, BLOCKS_PER_POLL)):
-                poll(b, *arguments[1:])
-            depth, is_last = self.depth.span(frame, step), step + 1 >= b.size(self.depth.count)
+                poll(b, thread, context)
+            depth, is_last = self.depth.span(b, step), step + 1 >= b.size(self.depth.count)
             a = frame.invoke(self.a, 0, item, *rows, *depth, gives=POINTER)
             with b.loop(first, end, abreast) as panel:
                 count, column = b.min(abreast, end - panel), panel * width
@@ -147,4 +118,3 @@ class Driver(Worker):
                     frame.invoke(self.multiply, left, right, to, upcoming, *sizes)
                 with b.when(is_last):
                     frame.invoke(self.sink, item, *rows, *columns, totals, width, self.pitch)
-        return b.constant(Status.OK, STATUS)

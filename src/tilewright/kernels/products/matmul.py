@@ -10,11 +10,12 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import coordinates, flatten, unflatten
 from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product
-from tilewright.kernels.blocks import THREADS, Blocks, few_tasks
+from tilewright.kernels.blocks import Blocks, few_tasks
 from tilewright.kernels.launches import CallSite, Launch, Work
 from tilewright.kernels.matrices import Matrix, Strided
 from tilewright.kernels.products import sources
-from tilewright.kernels.products.driver import Cuts, walk
+from tilewright.kernels.products.cuts import Cuts
+from tilewright.kernels.products.driver import walk
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Staging
 from tilewright.kernels.sinks import Epilogue
@@ -24,6 +25,9 @@ from tilewright.plans.products import MOST_PANELS, Plan, Product
 
 FEW_ROWS = 32
 """Fewer do not repay reading all of a wide B."""
+
+FINEST_ROWS = 12
+"""Panels are grouped only if each thread is then left with about four times so many rows."""
 
 
 def launch_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
@@ -38,16 +42,17 @@ def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
     def source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
         return staging.staged_rows(convolved_rows(staging, depth, depthwise, a), a.columns)
 
-    work = _work(site, Epilogue.of(site.body, matmul), source, _taken_whole)
     taps = depthwise.type.count * product(depthwise.operands[1].shape[:-1])
-    return site.launch(Work(work.closure, work.tasks, work.cycles + taps // site.target.lanes(F32)))
+    epilogue, cycles = Epilogue.of(site.body, matmul), taps // site.target.lanes(F32)
+    return site.launch(_work(site, epilogue, source, _taken_whole, cycles))
 
 
-def _shared_by_tasks(panels: Size, others: Size) -> Blocks:
-    return few_tasks(panels, MOST_PANELS, others)
+def _shared_by_tasks(panels: Size, items: Size, rows: Blocks) -> Blocks:
+    finest = items * maximum(rows.total // FINEST_ROWS, 1)
+    return few_tasks(panels, MOST_PANELS, items * rows.count, finest)
 
 
-def _taken_whole(panels: Size, others: Size) -> Blocks:
+def _taken_whole(panels: Size, items: Size, rows: Blocks) -> Blocks:
     return Blocks(panels, MOST_PANELS)
 
 
@@ -55,7 +60,8 @@ def _work(
     site: CallSite,
     epilogue: Epilogue,
     source: Callable[[Staging, Blocks, Matrix], Block],
-    grouped: Callable[[Size, Size], Blocks],
+    grouped: Callable[[Size, Size, Blocks], Blocks],
+    source_cycles: Size = 0,
 ) -> Work:
     """That of the products that share an epilogue."""
     node, target = epilogue.products[0], site.target
@@ -66,14 +72,12 @@ def _work(
     height = plan.instruction.height
 
     # Rows are split no further than they must be, as each block reads all of the weights.
-    most_tasks = maximum(items * grouped(panels, 0).count, 1)
-    for_threads = minimum(ceil_div(2 * THREADS - 1, most_tasks), ceil_div(a.rows, 2 * height))
-    rows = Blocks.even(a.rows, maximum(ceil_div(a.rows, plan.rows), for_threads), height)
+    rows = Blocks.even(a.rows, ceil_div(a.rows, plan.rows), height)
     most_rows = minimum(a.rows, plan.rows + height)
     steps = ceil_div(a.columns, plan.left_step)
     multiple = 1 if plan.format else target.lanes(F32)
     depth = Blocks.even(steps, ceil_div(steps, plan.depth), multiple)
-    cuts = Cuts(items, rows, most_rows, result.columns, grouped(panels, items * rows.count), depth)
+    cuts = Cuts(items, rows, most_rows, result.columns, grouped(panels, items, rows), depth)
 
     staging = Staging.of(site, plan, most_rows, depth, a.columns)
     rights = list(map(partial(_b_source, staging, result, rank), epilogue.products))
@@ -81,7 +85,7 @@ def _work(
     sink = epilogue.sink(site, result, plan.width, maximum(most_rows, MOST_PANELS) * plan.width)
     words = ceil_div(a.columns * a.node.dtype.itemsize, plan.sums.itemsize)
     streamed = len(rights) * items * (a.rows + height) * (words + 8) * result.columns
-    cycles = streamed // target.lanes(plan.sums)
+    cycles = streamed // target.lanes(plan.sums) + source_cycles
     left = source(staging, depth, a)
     return walk(site, plan, cuts, len(rights), left, right, sink, cycles)
 

@@ -20,11 +20,12 @@ from tilewright.vector.ir import INDEX, POINTER, Type, Value
 def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) -> Closure:
     keep, format = Captures(), plan.format
     room: Size = 0
+    rows: Size = 0
     if format and not format.narrows_left:
-        room = plan.depth * format.coding.span * plan.width
+        room, rows = plan.depth * format.coding.span * plan.width, keep.size(most_rows)
     elif format and not plan.instruction.unit.computes:
         room = most_rows * plan.width
-    sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
+    sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room)), rows
     return keep.close(Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, *sizes))
 
 
@@ -53,6 +54,8 @@ class Multiply(ClosureRoutine):
     stride: Size
     panel_pitch: Size
     room: Size
+    most_rows: Size
+    """Of a block, however many threads there are."""
     parameters = (POINTER,) * 4 + (INDEX,) * 4
 
     def define(self, frame: Frame, arguments: Values) -> None:
@@ -94,7 +97,8 @@ class Multiply(ClosureRoutine):
             multiply_blocks(frame, format, *operands)
         else:
             # Widening in registers is repeated for each tile, so it suits one tile's rows.
-            is_one_tile = b.size(step.rows) <= instruction.height
+            # The two ways round differently, so the rows that a thread gets must not decide.
+            is_one_tile = b.size(self.most_rows) <= instruction.height
             with b.when(is_one_tile):
                 multiply_blocks(frame, format, *operands)
             with b.when(~is_one_tile):

@@ -16,12 +16,13 @@ from tilewright.ir.dtypes import F32, I32, I64
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, unflatten
 from tilewright.ir.sizes import Shape, Size, ceil_div, ints, maximum, minimum, product
-from tilewright.kernels.blocks import THREADS, Blocks, Span, fewest_tasks, odd_lines
+from tilewright.kernels.blocks import THREADS, Blocks, Span, odd_lines
 from tilewright.kernels.formulas import ANY_LENGTH, Formula, formula_of
 from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Alignment, Matrix, Strided
 from tilewright.kernels.products import transforms
-from tilewright.kernels.products.driver import Cuts, walk
+from tilewright.kernels.products.cuts import Cuts
+from tilewright.kernels.products.driver import walk
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Source, Staging, in_place
@@ -45,8 +46,8 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     layer, plan = _Layer(site, node, node.op), node.op.plan
     tiles, most = node.shape[0] * product(layer.grid), plan.rows
     # Each block reads all of the weights, and each group of panels repeats the transform.
-    rows, panels = fewest_tasks(tiles, most, FEWEST_TILES), ceil_div(node.shape[-1], plan.width)
-    wanted = ceil_div(THREADS, maximum(rows.count, 1))
+    rows, panels = Blocks.even(tiles, ceil_div(tiles, most)), ceil_div(node.shape[-1], plan.width)
+    wanted = ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1))
     depth = Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], Blocks.even(panels, wanted), depth)
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width

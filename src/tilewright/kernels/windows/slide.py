@@ -18,7 +18,7 @@ from tilewright.ir.sizes import (
     minimum,
     product,
 )
-from tilewright.kernels.blocks import Blocks, pieces, short_tasks
+from tilewright.kernels.blocks import Blocks, pieces, short_tasks, team_for
 from tilewright.kernels.formulas import formula_of
 from tilewright.kernels.launches import CallSite, Launch, Work, Worker
 from tilewright.kernels.matrices import Alignment, Matrix
@@ -141,9 +141,12 @@ def launch_slide(site: CallSite, kernel: DepthwiseKernel | PoolKernel) -> Launch
     cycles = node.type.count * (product(layer.windows.window) * layer.inputs + 8) // lanes
     in_line = ceil_div(length, layer.strip)
     keep, strips = Captures(), short_tasks(product(lines) * in_line, cycles)
+    # A small image has too few strips for many threads, so they share its channels too.
+    wanted = team_for(cycles) // maximum(strips.count, 1)
+    bands = Blocks.even(groups.total, wanted, most_groups)
     sizes = strips.total, strips.size, in_line, layer.strip, length, groups.total, groups.size
-    worker = SlideStrips(keep.closure(slide), *map(keep.size, sizes))
-    return site.launch(Work(keep.close(worker), strips.count, cycles))
+    worker = SlideStrips(keep.closure(slide), *map(keep.size, (*sizes, bands.size, bands.count)))
+    return site.launch(Work(keep.close(worker), strips.count * bands.count, cycles))
 
 
 def convolved_rows(staging: Staging, depth: Blocks, conv: Node, a: Matrix) -> Closure:
@@ -157,7 +160,7 @@ def convolved_rows(staging: Staging, depth: Blocks, conv: Node, a: Matrix) -> Cl
 
 @record
 class SlideStrips(Worker):
-    """A task takes some strips, which may go on from one line to the next."""
+    """A task takes one band of groups, and some strips, which may go on to the next line."""
 
     slide: Slot
     strips: Size
@@ -168,9 +171,14 @@ class SlideStrips(Worker):
     """Of a line."""
     groups: Size
     at_once: Size
+    band: Size
+    bands: Size
 
     def define(self, frame: Frame, arguments: Values) -> Value:
-        b, task = frame.b, frame.b.name(arguments[0])
+        b, number = frame.b, frame.b.name(arguments[0])
+        task = b.let(number // self.bands)
+        low = b.let((number - task * self.bands) * self.band)
+        high = b.size(minimum(low + self.band, self.groups))
 
         def pixel(strip: Size) -> Size:
             line = b.let(strip // self.in_line)
@@ -178,8 +186,8 @@ class SlideStrips(Worker):
 
         start = pixel(task * self.in_task)
         end = pixel(b.let(minimum((task + 1) * self.in_task, self.strips)))
-        with b.loop(0, b.size(self.groups), b.size(self.at_once)) as first:
-            groups = first, b.min(b.size(self.groups) - first, b.size(self.at_once))
+        with b.loop(b.size(low), high, b.size(self.at_once)) as first:
+            groups = first, b.min(high - first, b.size(self.at_once))
             frame.invoke(self.slide, 0, 0, start, end - start, *groups, gives=POINTER)
         return b.constant(Status.OK, STATUS)
 
