@@ -35,6 +35,7 @@ from tilewright.passes.decompose import decompose
 from tilewright.passes.narrow import narrow_products
 from tilewright.passes.narrow.importance import weigh_products
 from tilewright.passes.pack import pack_weights
+from tilewright.passes.padding import skip_padding
 from tilewright.passes.quantize import lower_quantization
 from tilewright.passes.raising import raise_ops
 from tilewright.passes.recur import fuse_recurrences
@@ -87,6 +88,7 @@ PASSES: dict[str, Pass] = {
     "quantize": then_simplify(lower_quantization),
     "slices": then_simplify(lift_slices),
     "gathers": then_simplify(gather_pixels),
+    "padding": skip_padding,
     "transposes": then_simplify(move_transposes, MOST_ROUNDS),
     "decompose": then_simplify(decompose),
     "split": on_each_graph(split_reductions),
@@ -98,7 +100,17 @@ PASSES: dict[str, Pass] = {
     "assemble": on_each_graph(assemble_concats),
 }
 
-OPTIMIZATIONS = ("raise", "quantize", "slices", "gathers", "transposes", "recur", "tie", "assemble")
+OPTIMIZATIONS = (
+    "raise",
+    "quantize",
+    "slices",
+    "padding",
+    "gathers",
+    "transposes",
+    "recur",
+    "tie",
+    "assemble",
+)
 """The minimal pipeline skips these, tokenizes without fusing, and bufferizes without aliases."""
 
 

@@ -7,17 +7,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from tilewright.ir import functions as fn
 from tilewright.ir.axes import AxisMap, Order, alike, places
 from tilewright.ir.builder import Builder
-from tilewright.ir.dtypes import FLOATS, DType, working_type
+from tilewright.ir.dtypes import FLOATS, I64, DType, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node, Op, TensorType, expect
 from tilewright.ir.ops import AlongAxis, Cast, Constant, Elementwise, Pointwise, Windows
+from tilewright.ir.ragged import Rows, Side, Tokens
 from tilewright.ir.sizes import Shape, Size, maximum, product
 from tilewright.records import record
+
+T = TypeVar("T")
 
 
 @record
@@ -222,6 +225,9 @@ _MONOTONE_IN: dict[fn.Function, list[set[int]]] = {
 }
 """The sets of operands in which a function is monotone, while the others stay as they are."""
 
+ANY_PRODUCT = 1e30
+"""A mask is taken to hide a key if it does so for any product of this size."""
+
 
 @record
 class Attention(Composite):
@@ -237,14 +243,21 @@ class Attention(Composite):
     `reweigh`, if there is one, is such a function of each probability, as a quantisation is. It
     follows the guard, and takes the probability rounded to the dtype of its first input. Its
     other inputs are the last operands, which are `[*batch, 1, 1]`.
+
+    It is *ragged* if its queries or its keys are `packed`, as `ir.ragged` describes. The first
+    batch axis is then the items, each of which attends among its own rows. The extras keep their
+    padded shape. They are followed by the tables of each side that is packed.
     """
 
     score: Graph
     dtype: DType
     guarded: Zeroing = Zeroing.NONE
     reweigh: Graph | None = None
+    packed: tuple[Side, ...] | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
+        if self.packed:
+            return self._infer_ragged(operands)
         q, k, v, *extras = operands
         valid = q.rank == k.rank == v.rank >= 2 and {q.dtype, k.dtype, v.dtype} <= FLOATS
         valid = valid and q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1]
@@ -256,8 +269,35 @@ class Attention(Composite):
         expect(extras == wanted, f"the extras must be {wanted}, not {extras}")
         return TensorType(self.dtype, (*q.shape[:-1], v.shape[-1]))
 
-    def axis_map(self, *operands: TensorType) -> AxisMap:
+    def _infer_ragged(self, operands: Sequence[TensorType]) -> TensorType:
+        padded = list(operands[: 2 + len(self.score.inputs)])
+        for side, (offsets, rows) in self.tables(operands).items():
+            valid = (offsets.dtype, offsets.rank, rows.dtype, rows.rank) == (I64, 2, I64, 1)
+            for slot in side.operands:
+                x = operands[slot]
+                fits = valid and x.rank > 2 and (x.shape[0], x.shape[-2]) == (1, *rows.shape)
+                expect(fits and not self.reweigh, f"{x} is not packed by {offsets} and {rows}")
+                shape = (offsets.shape[0], *x.shape[1:-2], offsets.shape[1] - 1, x.shape[-1])
+                padded[slot] = replace(x, shape=shape)
+        result = replace(self, packed=None).infer(*padded)
+        return replace(result, shape=(*operands[0].shape[:-1], result.shape[-1]))
+
+    def tables(self, operands: Sequence[T]) -> dict[Side, tuple[T, T]]:
+        """The operands that make the `Rows` of each side that is packed."""
+        last = operands[2 + len(self.score.inputs) :]
+        return {side: (last[2 * i], last[2 * i + 1]) for i, side in enumerate(self.packed or ())}
+
+    def padded_shape(self, operands: Sequence[Node], slot: int) -> Shape:
+        """That of `q`, `k` or `v` before any packing."""
+        shape, tables = operands[slot].shape, self.tables(operands).get(Side.of(slot))
+        if not tables:
+            return shape
+        return (Rows(*tables).items, *shape[1:-2], Rows(*tables).length, shape[-1])
+
+    def axis_map(self, *operands: TensorType) -> AxisMap | None:
         """A query's position is one of the extras, so a causal mask goes with its queries."""
+        if self.packed:
+            return None
         *batch, queries, width = range(operands[0].rank)
         rows, whole = (*batch, queries, None), (*batch, None, None)
         extras = [rows] * (len(self.score.inputs) - 1)
@@ -288,13 +328,30 @@ class Attention(Composite):
     def split_extras(self, extras: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
         """Those of `score`, and those of `reweigh`."""
         count = len(self.score.inputs) - 1
-        return extras[:count], extras[count:]
+        return extras[:count], () if self.packed else extras[count:]
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
+        if not self.packed:
+            return self._attend(b, operands)
+        rows, padded = {side: Rows(*x) for side, x in self.tables(operands).items()}, [*operands]
+        for side, own in rows.items():
+            for slot in side.operands:
+                shape = self.padded_shape(operands, slot)
+                tokens = Tokens.in_heads(shape, own.items)
+                padded[slot] = own.unpack(b, operands[slot], tokens, shape, own.kept(b))
+        result = self._attend(b, padded, rows[Side.KEYS].kept(b) if Side.KEYS in rows else None)
+        if queries := rows.get(Side.QUERIES):
+            return queries.pack(b, result, Tokens.in_heads(result.shape, queries.items))
+        return result
+
+    def _attend(self, b: Builder, operands: Sequence[Node], keys: Node | None = None) -> Node:
+        """`keys` says for each item which of them there are."""
         q, k, v = operands[:3]
         extras, parameters = self.split_extras(operands[3:])
         product = b.matmul(q, b.move_axis(k, -1, -2), self.score.inputs[0].dtype)
         scores = self.adjusted(b, product, *extras)
+        if keys:
+            scores = b.select(b.broadcast(keys, scores.shape, [0, q.rank - 1]), scores, -math.inf)
         weights = Softmax((q.rank - 1,)).formula(b, b.cast(scores, working_type(scores.dtype)))
         if self.guarded == Zeroing.NAN:
             weights = b.select(b.apply(fn.IS_NAN, weights), 0, weights)

@@ -33,6 +33,8 @@ class Context:
     """Whether to run the verifiers after each pass, and on the schedule."""
     cache: bool = False
     """Whether compiled units are shared with other models through the cache's folder."""
+    skip_padding: bool = False
+    """Whether outputs may hold zeros for the tokens that every attention masks."""
     products: frozenset[str] = frozenset()
     """The names of the model's nodes that multiply, noted before any pass merges them."""
     heads: frozenset[str] = frozenset()

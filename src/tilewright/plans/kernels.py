@@ -90,8 +90,10 @@ class AttentionKernel(Description):
 
     @staticmethod
     def flops(anchor: Node, count: Size) -> Size:
-        q, k, v = anchor.operands[:3]
-        return 2 * product(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        """A ragged one may have fewer keys."""
+        assert isinstance(anchor.op, Attention)
+        q, (*_, keys, width) = anchor.operands[0], anchor.op.padded_shape(anchor.operands, 2)
+        return 2 * product(q.shape[:-1]) * keys * (q.shape[-1] + width)
 
 
 class RecurrenceKernel(Description):

@@ -7,13 +7,13 @@ the two extremes show that.
 
 import math
 
+from tilewright.ir.composites import ANY_PRODUCT
 from tilewright.ir.dtypes import BOOL, I64
 from tilewright.ir.sizes import Size
 from tilewright.kernels.attention.head import Head
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
-ANY_PRODUCT = 1e30
 HOPELESS = -1e38
 """Floats are so far apart here that any higher score leaves this one a weight of exactly 0."""
 
@@ -27,9 +27,14 @@ def _masked_keys_add_nothing(head: Head) -> Value:
 
 def keys_needed(head: Head) -> Size:
     """All of them if some query is masked whole, since its result then depends on every key."""
-    b, elements, keys = head.task.b, head.task.elements, head.k.rows
     if not (head.extras and head.op.is_monotone):
-        return keys
+        return head.k.rows
+    (end,) = head.either_way(_end_of_unmasked)
+    return head.task.b.name(end, head.k.rows + 1)
+
+
+def _end_of_unmasked(head: Head) -> Values:
+    b, elements, keys = head.task.b, head.task.elements, head.k.rows
     first, count = head.queries
     width = elements.width_for(keys)
 
@@ -54,7 +59,6 @@ def keys_needed(head: Head) -> Size:
     )
     if head.op.reweigh:
         worth_looking &= _masked_keys_add_nothing(head)
-    (end,) = b.branch(
+    return b.branch(
         worth_looking, lambda: b.fold_each(count, [b.constant(0)], widen), lambda: [b.size(keys)]
     )
-    return b.name(end, keys + 1)

@@ -30,7 +30,7 @@ class QueryPanel:
         self.head, self.task, self.dtype, self.width = head, head.task, head.dtype, width
         self.plan = Plan(head.task.target.product(head.dtype, head.dtype, head.dtype), width)
         self.key_blocks = Blocks(keys_needed(head), KEY_BLOCK)
-        self.most_keys = minimum(head.k.rows, KEY_BLOCK)
+        self.most_keys = minimum(head.most_keys, KEY_BLOCK)
         self.scores = self.task.scratch(self.dtype, most_keys * width)
         self.highest, self.totals = (self.task.scratch(self.dtype, width) for _ in range(2))
         self.each_vector(lambda lane: head.put(self.highest, lane, -math.inf))
@@ -71,38 +71,45 @@ class QueryPanel:
     def stage_queries(self) -> Panel:
         head, depth = self.head, self.head.q.columns
         copied = copied_panels(self.task.site, self.plan, head.any(0).flipped, depth)
-        return Panel(self._fetch(copied, head.queries, (0, depth)), self.dtype, self.width)
+        return Panel(self._fetch(copied, 0, head.queries, (0, depth)), self.dtype, self.width)
 
-    def _left(self, a: Matrix, rows: Span, depth: Span, most: tuple[Size, Size]) -> Left:
+    def _left(self, operand: int, rows: Span, depth: Span, most: tuple[Size, Size]) -> Left:
+        """A block of K, or of the transposed V."""
+        a = self.head.any(operand).flipped if operand == 2 else self.head.any(operand)
         block = left_source(Staging(self.task.site, self.plan, *most, Alignment(1, 1)), a)
-        address = self._fetch(block, rows, depth)
+        address = self._fetch(block, operand, rows, depth)
         return Left(address, block.stride, block.by_columns, self.plan.instruction)
 
-    def _fetch(self, block: Block, across: Span, depth: Span) -> Value:
+    def _fetch(self, block: Block, operand: int, across: Span, depth: Span) -> Value:
         slot = self.task.keep.closure(block.source)
-        return self.task.invoke(slot, 0, self.head.item, *across, *depth, gives=POINTER)
+        return self.task.invoke(slot, 0, self.head.item(operand), *across, *depth, gives=POINTER)
 
     def multiply_keys(self, queries: Panel, keys: Span, scores: Value) -> None:
         task, depth = self.task, self.head.q.columns
-        k = self._left(self.head.any(1), keys, (0, depth), (self.most_keys, depth))
+        k = self._left(1, keys, (0, depth), (self.most_keys, depth))
         multiply(task, k, queries, scores, keys[1], depth, 0)
 
     def score(self) -> None:
-        head, queries = self.head, self.stage_queries()
+        queries = self.stage_queries()
         with self.task.b.each(self.key_blocks.count) as number:
             block, keys = self.block(number)
             self.multiply_keys(queries, keys, block)
-            readers = [self._reader(extra.flipped, keys) for extra in head.extras]
+            self.head.either_way(lambda head: self._adjust(head, block, keys))
 
-            def adjust(product: Value, key: Size, lane: Size) -> Value:
-                product = head.scaled(product, head.key_scales, keys[0] + key)
-                return head.score(product, [read(key, lane) for read in readers])
+    def _adjust(self, head: Head, block: Value, keys: Span) -> Values:
+        readers = [self._reader(head, extra.flipped, keys) for extra in head.extras]
 
-            self._update(block, keys, self.highest, adjust, head.higher)
+        def adjust(product: Value, key: Size, lane: Size) -> Value:
+            product = head.scaled(product, head.key_scales, keys[0] + key)
+            return head.score(product, [read(key, lane) for read in readers])
 
-    def _reader(self, extra: Matrix, keys: Span) -> Callable[[Size, Size], Value]:
+        self._update(block, keys, self.highest, adjust, head.higher)
+        return ()
+
+    def _reader(self, head: Head, extra: Matrix, keys: Span) -> Callable[[Size, Size], Value]:
         """Reads a mask or a bias, by way of a transposed copy if its keys are contiguous."""
-        head, task, dtype, layout = self.head, self.task, extra.node.dtype, extra.in_memory
+        task, dtype = self.task, extra.node.dtype
+        layout = extra.in_memory if head.has_strided_extras else None
         if layout and extra.lies_by_columns and layout.column_stride != 0:
             copy = task.scratch(dtype, self.most_keys * self.width)
             stage(task, extra, keys, head.queries, copy, self.width, dtype)
@@ -111,7 +118,7 @@ class QueryPanel:
 
     def block(self, number: Size) -> tuple[Value, Span]:
         """The scores of one block of keys, and those keys."""
-        if not known_le(self.head.k.rows, KEY_BLOCK * BLOCKS_PER_POLL):
+        if not known_le(self.head.most_keys, KEY_BLOCK * BLOCKS_PER_POLL):
             self.task.poll_at(self.task.b.size(number), BLOCKS_PER_POLL)
         keys = self.key_blocks.span(self.task.b, number)
         return self.task.b.at(self.scores, keys[0] * self.width, self.dtype), keys
@@ -157,7 +164,7 @@ class QueryPanel:
             if self.head.value_scales:
                 self._scale_weights(block, keys)
             most = (features, self.most_keys)
-            v = self._left(self.head.any(2).flipped, (0, features), keys, most)
+            v = self._left(2, (0, features), keys, most)
             weights = Panel(block, dtype, self.width)
             multiply(task, v, weights, weighted, features, keys[1], number)
         return weighted

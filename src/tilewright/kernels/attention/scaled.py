@@ -37,7 +37,7 @@ class NarrowedKeys:
 
     def __init__(self, head: Head, format: NumberFormat) -> None:
         self.head, self.task, self.format = head, head.task, format
-        count, self.features = head.k.rows, head.v.columns
+        count, self.features = head.most_keys, head.v.columns
         self.blocks = ceil_div(head.k.columns, format.block)
         self.row = self.blocks * format.left_words
         self.keys = self.task.scratch(U32, count * self.row)
@@ -51,7 +51,8 @@ class NarrowedKeys:
             first = number * KEY_BLOCK
             length = b.let(minimum(count - first, KEY_BLOCK))
             to = b.at(self.keys, first * self.row, U32)
-            narrow_rows(task, self.format, head.k, (first, length), minimum(count, KEY_BLOCK), to)
+            most = minimum(head.most_keys, KEY_BLOCK)
+            narrow_rows(task, self.format, head.k, (first, length), most, to)
             block, one = self.values_of(number), b.constant(1, Type(F32))
             task.elements.across(self.features, lambda j: task.elements.store(one, block, j, F32))
             with b.each(ceil_div(length, 2)) as pair:
@@ -92,7 +93,7 @@ class NarrowedKeys:
 
 class ScaledPanel(QueryPanel):
     def __init__(self, head: Head, width: int, narrowed: NarrowedKeys) -> None:
-        super().__init__(head, width, round_up(head.k.rows, KEYS_AT_ONCE))
+        super().__init__(head, width, round_up(head.most_keys, KEYS_AT_ONCE))
         self.narrowed = narrowed
 
     def stage_queries(self) -> Panel:
