@@ -125,12 +125,12 @@ def test_only_the_narrow_weights_are_kept(name, precision, share):
         ("x86-64-avx512", 8, "i8*i8/32", r"vpmaddubsw.*zmm"),
         ("x86-64-avx512+avx512vnni", 16, "i16*i16/128", r"vpdpwssd.*zmm"),
         ("x86-64-avx512+avx512vnni", 4, "i8*i4/32", r"vpdpbusd.*zmm"),
-        ("x86-64-avx2+avxvnni", 8, "i8*i8/64", r"\{vex\}\s+vpdpbusd.*ymm"),
-        ("aarch64-neon+dotprod", 8, "i8*i8/64", r"sdot.*4b\["),
-        ("aarch64-neon+i8mm", 8, "i8*i8/64", r"(us|su)dot.*4b\["),
+        ("x86-64-avx2+avxvnni", 8, "i8*i8/128 rotated", r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("aarch64-neon+dotprod", 8, "i8*i8/128 rotated", r"sdot.*4b\["),
+        ("aarch64-neon+i8mm", 8, "i8*i8/128 rotated", r"(us|su)dot.*4b\["),
         ("aarch64-neon", 8, "f32*i8/64", r"fmla"),
         ("aarch64-sme", 16, "f16*f16/128", r"fmopa.*\.h"),
-        ("aarch64-sme", 8, "i8*i8/128", r"smopa.*\.b"),
+        ("aarch64-sme", 8, "i8*i8/128 rotated", r"smopa.*\.b"),
     ],
 )
 def test_each_target_has_its_format(name, precision, format, instruction):
@@ -157,6 +157,18 @@ def assert_near(program, target, precision, sizes=({},), error=None):
 def test_5_and_6_bits_lie_between_4_and_8(precision, depth):
     program = with_weights(np.random.default_rng(7).standard_normal((depth, 40), F32))
     assert_near(program, "host", precision, [{"m": 30}])
+
+
+@pytest.mark.skipif(not IS_X86, reason="VNNI is modelled on x86")
+@pytest.mark.parametrize("depth", [96, 576, 768])
+def test_a_long_block_survives_an_outlier_in_each_row(depth):
+    rng = np.random.default_rng(8)
+    weights, a = rng.standard_normal((depth, 32), F32), rng.standard_normal((20, depth), F32)
+    a[:, 5], weights[5] = 100, 0
+    compiled = lowered(with_weights(weights), vnni_target(), precision=8)
+    assert formats_of(compiled)[0].endswith("rotated")
+    # Unrotated, each value beside the outlier would be off by about 0.23.
+    assert l2_error(Model(compiled.executable)(a), a.astype(F64) @ weights) < 0.08
 
 
 def test_products_of_one_operand_narrow_it_once():

@@ -10,10 +10,13 @@ import numpy as np
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
+from tilewright.ir.formats import GRANULE
 from tilewright.ir.formats.codings import Coding
+from tilewright.ir.formats.rotation import hadamard, left_factors
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Pack, Unpack
 from tilewright.ir.scaled import Decode, NarrowAndPack
+from tilewright.ir.sizes import ints
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.decompose import decompose_where
 from tilewright.rewrite.driver import RuleSet, apply_rules
@@ -38,7 +41,9 @@ def tie_embeddings(graph: Graph, context: Context) -> None:
         context.remarks.append(Remark("tie", "applied", node.sources, message))
         rows = b.take(b.transpose(matrix, (1, 0)), b.index(node.operands[1], axis, 0), 0)
         pack = matrix.operands[0].op
-        return b.emit(Decode(pack.format.coding), rows) if isinstance(pack, NarrowAndPack) else rows
+        if not isinstance(pack, NarrowAndPack):
+            return rows
+        return _unrotated(b, b.emit(Decode(pack.format.coding), rows), pack.format.rotation)
 
     @rules.add
     def look_up_in_panels(b: Builder, node: Node, op: ops.Gather) -> Node | None:
@@ -58,6 +63,17 @@ def tie_embeddings(graph: Graph, context: Context) -> None:
 
     apply_rules(graph, rules)
     decompose_where(graph, lambda node: isinstance(node.op, Decode))
+
+
+def _unrotated(b: Builder, rows: Node, length: int) -> Node:
+    if not length:
+        return rows
+    outer, shape = rows.shape[:-1], rows.shape
+    for side, rest in (GRANULE, 1), (length // GRANULE, GRANULE):  # Two small sums, not one large.
+        runs = b.reshape(rows, (*outer, shape[-1] // (side * rest), side, 1, rest))
+        rows = b.sum(b.mul(runs, b.constant(hadamard(side)[..., None])), [len(outer) + 1])
+    factors = np.tile(left_factors(length), ints(shape[-1:])[0] // length)
+    return b.mul(b.reshape(rows, shape), b.constant(factors))
 
 
 def _axis_of_rows(node: Node) -> int | None:

@@ -32,10 +32,10 @@ NEON = Target(
     byte_lookup="llvm.aarch64.neon.tbl1.v16i8",
     multiplies_by_lane=True,
     products=(
-        _dot(I8, I8, "sdot", "dotprod", block=64, speed=3),
+        _dot(I8, I8, "sdot", "dotprod", block=384, speed=3),
         _dot(U8, U8, "udot", "dotprod"),
         _dot(U8, I8, "usdot", "i8mm"),
-        _dot(I8, U8, "usdot", "i8mm", block=64, speed=2.9),
+        _dot(I8, U8, "usdot", "i8mm", block=384, speed=2.9),
     ),
     absorbs_transpose=neon_absorbs_transpose,
 )

@@ -82,8 +82,8 @@ def _vnni(feature: str, lanes: int, tile: tuple[int, int]) -> tuple[ProductInstr
         return DotProduct.of(left, right, lanes, tile, mnemonic, feature, intrinsic, **more)
 
     return (
-        dot(U8, I8, "vpdpbusd"),
-        dot(I8, U8, "vpdpbusd", block=64, speed=3.2),
+        dot(U8, I8, "vpdpbusd", block=384, speed=3.5),
+        dot(I8, U8, "vpdpbusd", block=384, speed=3.5),
         dot(I16, I16, "vpdpwssd", block=384, speed=1.9),
     )
 

@@ -234,6 +234,9 @@ class Builder:
         operands = [address, *map(self.value, [stride, *bounds])]
         return self.emit(ir.ReadTile(transposed, frozen), operands, type)
 
+    def read_rows(self, type: Type, addresses: Values) -> Value:
+        return self.emit(ir.ReadRows(), addresses, type)
+
     def write_tile(
         self,
         tile: Value,

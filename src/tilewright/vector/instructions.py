@@ -1,5 +1,6 @@
 """The record of an instruction that multiplies. Targets list theirs, each with its emitter."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +94,7 @@ class ProductInstruction:
         return NumberFormat(self.left, self.right, coding)
 
     def takes(self, format: NumberFormat) -> bool:
-        return self.format(format.coding) == format
+        return self.format(format.coding) == replace(format, rotation=0)
 
     def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
         """One instruction, on one piece of the sums."""

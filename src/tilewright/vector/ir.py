@@ -360,6 +360,11 @@ class ReadTile(Op):
 
 
 @record
+class ReadRows(Op):
+    """`(*addresses)`: a frozen read of a tile, each of whose rows lies at an address of its own."""
+
+
+@record
 class WriteTile(Op):
     """`(tile, address, stride[, rows, columns])`, laid out as for `ReadTile`."""
 

@@ -137,6 +137,11 @@ class _Splitter:
                     self.frozen[results[0]] = source
                 else:
                     self._define(results, unit.read(b, source))
+            case ir.ReadRows():
+                first, *_ = rows = self._flat(operands)
+                self.frozen[results[0]] = TileAccess(
+                    results[0].type, first, b.constant(0), (), False, rows
+                )
             case ir.WriteTile(transposed):
                 destination = self._transfer(operands[0].type, operands[1:], transposed)
                 unit.write(b, self._flat(operands[:1]), destination)

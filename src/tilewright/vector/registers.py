@@ -158,6 +158,8 @@ def _flipped(where: TileAccess) -> TileAccess:
 def _element(b: Builder, where: TileAccess, row: int, column: int) -> Value:
     major, minor = (column, row) if where.transposed else (row, column)
     dtype = where.type.dtype
+    if where.rows:
+        return b.offset(where.rows[major], minor, dtype)
     if where.stride.constant is not None:
         return b.offset(where.address, where.stride.constant * major + minor, dtype)
     return b.offset(b.offset(where.address, where.stride * major, dtype), minor, dtype)

@@ -43,6 +43,8 @@ class TileAccess:
     stride: Value
     bounds: Values
     transposed: bool
+    rows: Values = ()
+    """The address of each row, if they have no stride."""
 
 
 @record

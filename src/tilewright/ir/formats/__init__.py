@@ -5,7 +5,7 @@ multiplied and summed as they are, and the result joins the f32 total once, time
 `codings` says how B lies in 32-bit words. A block of A is these words:
 
     the scale
-    if B's values have a `zero`, the sum that takes it back out
+    if B's values have a `zero`, the sum that takes it back out, plus the format's `bias`
     if B has offsets, the sum of the block as a float, which they multiply
     the values, `ways` to a word
 
@@ -20,8 +20,20 @@ from tilewright.ir.dtypes import F32, FLOATS, I8, DType, extremes, short_name
 from tilewright.ir.formats.codings import WORD_BITS, Coding
 from tilewright.records import record
 
+GRANULE = 16
+"""Every block is a multiple of this, the most lanes that a vector of floats has."""
+
 FLOAT_LARGEST = 2.0**14
 """What a block of narrow floats is scaled to, which leaves them most of their exponents."""
+
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = 0x4B400000
+"""The floats near it are the integers, so its bits plus a small `n` are those of `ROUNDER + n`."""
+
+SCALE_DIGITS = 22
+"""A scale with no more significant bits can be multiplied by `ROUNDER` exactly."""
+
+LONGEST_BIASED = 128
 
 
 @record
@@ -47,9 +59,11 @@ class NumberFormat:
     """How B is stored. Its codes are widened to `right` in registers."""
     halves: bool = False
     """Whether the instruction keeps two 16-bit sums in a word, and not one of 32 bits."""
+    rotation: int = 0
+    """The length of the runs of K that both operands are rotated in, if they are."""
 
     def __repr__(self) -> str:
-        return f"{short_name(self.left)}*{self.coding}"
+        return f"{short_name(self.left)}*{self.coding}{' rotated' * bool(self.rotation)}"
 
     @property
     def block(self) -> int:
@@ -97,12 +111,27 @@ class NumberFormat:
         return (2**15 - 1, self.block // 2) if self.halves else (2**31 - 1, self.block)
 
     @property
+    def _largest_term(self) -> float:
+        bits = self.coding.value_bits
+        farthest = (1 << bits) - 1 if self.coding.own_zeros else 1 << bits - 1
+        return extremes(self.left)[1] * farthest
+
+    @property
     def takes_any_values(self) -> bool:
         """Whether the sums fit with every value at its extreme, as a model's own may be."""
         capacity, terms = self._sums
-        bits = self.coding.value_bits
-        farthest = (1 << bits) - 1 if self.coding.own_zeros else 1 << bits - 1
-        return self.left in FLOATS or terms * extremes(self.left)[1] * farthest <= capacity
+        return self.left in FLOATS or terms * self._largest_term <= capacity
+
+    @property
+    def bias(self) -> int:
+        """What a short block's sum starts from, so that it ends as a float with no conversion.
+
+        One FMA then takes `ROUNDER` back out and scales the sum, with a single rounding.
+        """
+        if self.left in FLOATS or self.halves or self.block > LONGEST_BIASED:
+            return 0
+        is_exact = sum(field.digits for field in self.coding.scale) <= SCALE_DIGITS
+        return ROUNDER_BITS if is_exact and self.block * self._largest_term < ROUNDER / 3 else 0
 
     @cached_property
     def limits(self) -> tuple[Limits, Limits]:

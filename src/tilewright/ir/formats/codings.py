@@ -32,6 +32,13 @@ class Field:
     name: str
     kind: Literal["f32", "f16", "bf16", "i8", "u8", "u4"]
     shared: bool = False
+    spare: int = 0
+    """How many of its lowest bits are always 0."""
+
+    @property
+    def digits(self) -> int:
+        """Its significant bits."""
+        return {"f32": 24, "f16": 11, "bf16": 8}.get(self.kind, self.bits) - self.spare
 
     @property
     def bits(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.ir.dtypes import F32, F64, FLOATS, I32, U8, U16, U32, Array
 from tilewright.ir.formats import Limits, NumberFormat
 from tilewright.ir.formats.codings import packed, unpacked
+from tilewright.ir.formats.rotation import rotate_left, rotate_right
 
 SMALLEST_SCALE = float(np.finfo(F32).smallest_normal)
 """Its reciprocal is finite. Only a block of zeros has less, and that is 0."""
@@ -16,6 +17,8 @@ SMALLEST_SCALE = float(np.finfo(F32).smallest_normal)
 def encode_left(format: NumberFormat, x: Array) -> Array:
     """`[..., k]` floats as `[..., words]`."""
     blocks = _cut(x[..., None], format.block, format.coding.group)
+    if format.rotation:
+        blocks = rotate_left(blocks[..., 0], format.rotation)[..., None]
     blocks = blocks[..., _left_places(format), :]
     scales = _least_scales(blocks, format.limits[0])
     values = _divided(blocks, scales)
@@ -24,7 +27,7 @@ def encode_left(format: NumberFormat, x: Array) -> Array:
         values = np.rint(values).astype(I32)
     if format.zero:
         sums = _halves(values).sum((-4, -2)) if format.halves else values.sum(-2, keepdims=True)
-        fields = (-format.zero * sums).astype(U16 if format.halves else U32)
+        fields = (format.bias - format.zero * sums).astype(U16 if format.halves else U32)
         header.append(packed(fields, 8 * fields.itemsize))
     if format.coding.offset:
         header.append((values.sum(-2, keepdims=True).astype(F32) * scales).view(U32))
@@ -34,6 +37,7 @@ def encode_left(format: NumberFormat, x: Array) -> Array:
 
 
 def decode_left(format: NumberFormat, words: Array) -> Array:
+    """They stay rotated, as B's are."""
     blocks = _cut(words[..., None], format.left_words)
     fields = unpacked(blocks[..., format.left_header :, :], 8 * format.left.itemsize)
     values = fields.astype(f"u{format.left.itemsize}").view(format.left).astype(F64)
@@ -48,6 +52,8 @@ def encode_right(format: NumberFormat, weights: Array, importance: Array | None 
     """
     coding = format.coding
     blocks = _cut(weights, coding.block, coding.group)
+    if format.rotation:
+        blocks = rotate_right(blocks, format.rotation)
     if coding.bits < 8:
         counts = np.ones(weights.shape[-2], F32) if importance is None else importance
         values, scales = _fitted(
@@ -63,6 +69,7 @@ def encode_right(format: NumberFormat, weights: Array, importance: Array | None 
     (field,), scales = coding.scale, scales.view(U32)
     if field.kind == "bf16":
         scales = scales + 0x8000 >> 16
+    scales = scales >> field.spare << field.spare
     *batch, count, _, columns = codes.shape
     groups = (*batch, count // coding.group)
     scales = scales.reshape(*groups, coding.group, columns)

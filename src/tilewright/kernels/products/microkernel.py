@@ -10,8 +10,8 @@ from functools import partial
 from math import ceil, gcd, lcm
 from typing import NamedTuple
 
-from tilewright.ir.dtypes import F32, I32, DType
-from tilewright.ir.formats import NumberFormat
+from tilewright.ir.dtypes import F32, I32, I64, DType
+from tilewright.ir.formats import ROUNDER, NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products import words
@@ -35,7 +35,7 @@ class Arguments(NamedTuple):
     upcoming: Value
     """What to prefetch."""
     stride: Value
-    """Of A, in words."""
+    """Of A, in words. Or of the table that lists it, from one group's addresses to the next's."""
     rows: Value
     depth: Value
     """In words of B: all of K, or with a format the low plane of one block."""
@@ -54,6 +54,8 @@ class Microkernel(Routine):
     by_columns: bool
     prefetches: bool
     format: NumberFormat | None = None
+    is_listed: bool = False
+    """Whether A is an indirection table, with an address for each group of each row."""
     parameters = (POINTER,) * 4 + (INDEX,) * 6
 
     @property
@@ -129,7 +131,8 @@ class _Tile:
         self.a_word = words.word_type(self.instruction.left, self.instruction.ways)
         ways = 1 if kernel.format else self.instruction.ways
         self.b_word = words.word_type(kernel.panel_dtype, ways)
-        self.a = b.offset(given.a, row if kernel.by_columns else row * given.stride, self.a_word)
+        apart = b.constant(1) if kernel.by_columns or kernel.is_listed else given.stride
+        self.a = b.offset(given.a, row * apart, I64 if kernel.is_listed else self.a_word)
         self.panel = b.offset(given.panel, column, self.b_word)
         self.product = b.offset(given.product, row * kernel.width + column, type.dtype)
         self.bounds = [given.rows - row, kernel.width - column] if type.scalable else []
@@ -140,7 +143,7 @@ class _Tile:
 
         def steps(count: int, k: Value, carried: Values) -> Values:
             total, ahead = carried
-            left = self._left_tile(self.a, k, count, count)
+            left = self._left_tile([self.a], k, count, count)
             right = self._right_tile(self.panel, k, count, count)
             if stored != wanted:
                 rows = (b.bitcast(b.line(right, 0, step), stored) for step in range(count))
@@ -149,7 +152,7 @@ class _Tile:
             return self._add(total, left, right), ahead
 
         def masked_steps(k: Value, carried: Values) -> Values:
-            left = self._left_tile(self.a, k, unroll, depth - k)
+            left = self._left_tile([self.a], k, unroll, depth - k)
             right = self._right_tile(self.panel, k, unroll, depth - k)
             return self._add(carried[0], left, right, depth - k), carried[1]
 
@@ -176,7 +179,7 @@ class _Tile:
         count = gcd(max(unroll // per_word, 1), fixed)
 
         def block(panel: Value, number: Value | int, carried: Values) -> Values:
-            a, ahead = carried
+            *a, ahead = carried
             stored = StoredBlock(b, target, format, self.kernel.width, self._row, panel, number)
             a_values = self._along_a(a, format.left_header)
 
@@ -188,22 +191,25 @@ class _Tile:
                 right = b.stack(list(map(stored.weights, rights)) if is_whole else rights)
                 return self._add(total, left, right), ahead
 
-            start = b.constant(0, self.type)
-            if format.left_header > 1:
+            start = b.constant(format.bias, self.type)
+            if format.zero and format.narrows_left:
                 start = b.spread(b.bitcast(self._columns(a, 1, 1)[0], I32), 1, self.type)
             ahead = self._prefetch(ahead, coding.low_start / coding.group)
             sums, ahead = b.fold(0, depth, count, [start, ahead], steps)
             total = partial(b.read_tile, self.type.of(F32), self.product, self.kernel.width)
             added = sums + total() if is_whole else self._scaled(stored, sums, a, total)
             b.write_tile(added, self.product, self.kernel.width)
-            return self._along_a(a_values, depth * per_word), ahead
+            return *self._along_a(a_values, depth * per_word), ahead
 
         def group(_: Value, carried: Values) -> Values:
-            panel, *rest = carried
-            following = self._down_panel(panel, depth * coding.group + coding.low_start)
+            panel, a, ahead = carried
+            start = [*self._listed_rows(a), ahead] if self.kernel.is_listed else [a, ahead]
             if coding.group == 1:
-                return following, *block(panel, 0, rest)
-            return following, *b.fold(0, coding.group, 1, rest, partial(block, panel))
+                end = block(panel, 0, start)
+            else:
+                end = b.fold(0, coding.group, 1, start, partial(block, panel))
+            a = b.offset(a, given.stride, I64) if self.kernel.is_listed else end[0]
+            return self._down_panel(panel, depth * coding.group + coding.low_start), a, end[-1]
 
         # An A in f32 has no header with the sums that offsets need, so it takes whole weights.
         is_whole = bool(coding.offset) and not format.narrows_left
@@ -212,7 +218,7 @@ class _Tile:
         return b.fold(0, given.groups, 1, [self.panel, self.a, *upcoming], group)[2:]
 
     def _scaled(
-        self, stored: StoredBlock, sums: Value, a: Value, total: Callable[[], Value]
+        self, stored: StoredBlock, sums: Value, a: Values, total: Callable[[], Value]
     ) -> Value:
         """The total, with a block's sums added."""
         b, type, format = self.b, self.type.of(F32), stored.format
@@ -225,25 +231,39 @@ class _Tile:
         if not format.narrows_left:
             return b.fma(sums, scale, total())
         # One after the other, as the product of two scales may be too small for a float.
-        added = b.fma(b.convert(sums, F32) * scale, of_a(0), total())
+        if format.bias:
+            scaled = b.fma(b.bitcast(sums, F32), scale, b.spread(stored.scale * -ROUNDER, 0, type))
+        else:
+            scaled = b.convert(sums, F32) * scale
+        added = b.fma(scaled, of_a(0), total())
         if not format.coding.offset:
             return added
-        return b.fma(b.spread(stored.offset, 0, type), of_a(2), added)
+        return b.fma(b.spread(stored.offset, 0, type), of_a(format.left_header - 1), added)
 
     def _add(self, total: Value, left: Value, right: Value, *depth: Value) -> Value:
         return self.b.contract(left, right, total, [*self.bounds, *depth], self.instruction.name)
 
-    def _along_a(self, a: Value, k: Operand) -> Value:
-        return self.b.offset(a, self.given.stride * k if self.kernel.by_columns else k, self.a_word)
+    def _listed_rows(self, table: Value) -> Values:
+        return [
+            self.b.load(POINTER, self.b.offset(table, i, I64)) for i in range(self.type.shape[0])
+        ]
+
+    def _along_a(self, a: Values, k: Operand) -> Values:
+        """`a` is the address of a tile, or if they are listed that of each row."""
+        words = self.given.stride * k if self.kernel.by_columns else k
+        return [self.b.offset(x, words, self.a_word) for x in a]
 
     def _down_panel(self, panel: Value, k: Operand) -> Value:
         return self.b.offset(panel, k * self.kernel.width, self.b_word)
 
-    def _left_tile(self, a: Value, k: Operand, count: int, depth: Operand) -> Value:
+    def _left_tile(self, a: Values, k: Operand, count: int, depth: Operand) -> Value:
         """The words of A for `count` steps from `k` on, of which `depth` exist."""
+        type = Type.mixed(self.a_word, (self.type.shape[0], count), [self.type.scalable, False])
+        if self.kernel.is_listed:
+            return self.b.read_rows(type, self._along_a(a, k))
         return self.b.read_tile(
-            Type.mixed(self.a_word, (self.type.shape[0], count), [self.type.scalable, False]),
-            self._along_a(a, k),
+            type,
+            self._along_a(a, k)[0],
             self.given.stride,
             [self.bounds[0], depth] if self.bounds else [],
             transposed=self.kernel.by_columns,
@@ -259,7 +279,7 @@ class _Tile:
             frozen=True,
         )
 
-    def _columns(self, a: Value, k: Operand, count: int) -> list[Value]:
+    def _columns(self, a: Values, k: Operand, count: int) -> list[Value]:
         tile = self._left_tile(a, k, count, count)
         return [self.b.line(tile, 1, step) for step in range(count)]
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import reduce
 from math import inf, sqrt
 
-from tilewright.ir.dtypes import F32, FLOATS, I32, U32
-from tilewright.ir.formats import Limits, NumberFormat
+from tilewright.ir.dtypes import F32, FLOATS, I32, I64, U32
+from tilewright.ir.formats import ROUNDER, ROUNDER_BITS, Limits, NumberFormat
 from tilewright.ir.formats.narrowing import SMALLEST_SCALE
+from tilewright.ir.formats.rotation import left_factors
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.scaled import Narrow
 from tilewright.ir.sizes import Size, product, round_up
@@ -21,12 +22,9 @@ from tilewright.kernels.routines import Frame, Routine
 from tilewright.kernels.task import Task
 from tilewright.plans.kernels import NarrowKernel
 from tilewright.records import record
-from tilewright.vector import ir
+from tilewright.targets import Target
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Type, Value
-
-ROUNDER = 1.5 * 2**23
-"""Adding it rounds a small float to an integer, which is then in the low bits."""
 
 SAFE_RANGE = 2.0**50
 """Squares of a block whose largest is within this factor of 1 neither overflow nor vanish."""
@@ -62,25 +60,40 @@ def narrow_rows(
         with b.each(rows[1] if padded != depth else 0) as i, b.each(padded, depth) as k:
             b.store(b.constant(0, Type(F32)), b.at(floats, i * padded + k, F32))
     per_row = padded // format.block
-    routine = NarrowBlocks(format)
+    routine, room = NarrowBlocks(format), task.scratch(F32, rotated_floats(format, task.target))
     if per_row == 1 or stride == padded:
         apart = stride if per_row == 1 else format.block
-        task.call(routine, floats, apart, to, rows[1] * per_row)
+        task.call(routine, floats, apart, to, rows[1] * per_row, room)
         return
     with b.each(rows[1]) as i:
         row, words = b.at(floats, i * stride, F32), b.at(to, i * per_row * format.left_words, U32)
-        task.call(routine, row, format.block, words, per_row)
+        task.call(routine, row, format.block, words, per_row, room)
+
+
+def blocks_at_once(format: NumberFormat, target: Target) -> int:
+    return max(target.lanes(F32), len(format.left_order))
+
+
+def rotated_floats(format: NumberFormat, target: Target) -> int:
+    """The room that `NarrowBlocks` needs."""
+    return blocks_at_once(format, target) * format.block if format.rotation else 0
 
 
 @record
 class NarrowBlocks(Routine):
-    """Takes the floats, the stride of their blocks, the words, and the count of blocks."""
+    """Takes the floats, the stride of their blocks, the words, the count of blocks, and room.
+
+    The room may be where the floats are, if their blocks lie end to end.
+    """
 
     format: NumberFormat
-    parameters = (POINTER, INDEX, POINTER, INDEX)
+    is_listed: bool = False
+    """Whether it takes a list of each block's address, and not words that lie end to end."""
+    parameters = (POINTER, INDEX, POINTER, INDEX, POINTER)
 
     def define(self, frame: Frame, arguments: Values) -> None:
-        _Narrowing(frame.b, self.format, frame.elements.width).define()
+        lanes = blocks_at_once(self.format, frame.target)
+        _Narrowing(frame.b, self.format, lanes).define(self.is_listed)
 
 
 def scale_for(b: Builder, least: Value, poison: Value) -> tuple[Value, Value]:
@@ -95,37 +108,35 @@ def rounded_bits(b: Builder, x: Value, multiplier: Value) -> Value:
 
 
 class _Narrowing:
-    """Takes the floats, how far apart their blocks are, the words, and how many blocks."""
-
     def __init__(self, b: Builder, format: NumberFormat, lanes: int) -> None:
-        self.b, self.format, self.limits = b, format, format.limits[0]
-        self.lanes = max(lanes, len(format.left_order))
-        self.vector = Type(F32, (self.lanes,))
-        self.largest, self.squares, self.sums = (self._reserve(self.lanes) for _ in range(3))
-        self.scales, self.multipliers, self.fields = (self._reserve(1) for _ in range(3))
+        self.b, self.format, self.limits, self.lanes = b, format, format.limits[0], lanes
+        self.vector = Type(F32, (lanes,))
+        size = lanes * F32.itemsize
+        self.largest, self.squares, self.sums = (b.reserve(lanes * size) for _ in range(3))
+        self.scales, self.multipliers, self.fields = (b.reserve(size) for _ in range(3))
 
-    def _reserve(self, vectors: int) -> Value:
-        """Zeroed, since a short run leaves some unwritten, and junk could be slow to add."""
-        b = self.b
-        address = b.emit(ir.Reserve(vectors * self.lanes * F32.itemsize), [], POINTER)
-        for i in range(vectors):
-            b.store(b.constant(0, self.vector), b.offset(address, i * self.lanes, F32))
-        return address
-
-    def define(self) -> None:
+    def define(self, is_listed: bool) -> None:
         b, format = self.b, self.format
-        floats, apart, words, total = b.arguments
+        floats, apart, words, total, room = b.arguments
+        with b.loop(total, self.lanes) as i:  # Junk could be subnormal, and so slow.
+            for vectors in self.largest, self.squares:
+                b.store(b.constant(0, self.vector), b.offset(vectors, i * self.lanes, F32))
         with b.loop(0, total, self.lanes) as first:
             count = b.min(total - first, self.lanes)
 
-            def source(i: Value) -> Value:
+            def given(i: Value) -> Value:
                 return b.offset(floats, (first + i) * apart, F32)
 
+            def source(i: Value) -> Value:
+                return b.offset(room, i * format.block, F32) if format.rotation else given(i)
+
             def destination(i: Value) -> Value:
+                if is_listed:
+                    return b.load(POINTER, b.offset(words, first + i, I64))
                 return b.offset(words, (first + i) * format.left_words, U32)
 
             with b.loop(0, count) as i:
-                self._measure(source(i), i)
+                self._measure(given(i), source(i), i)
             self._choose_scales()
             with b.loop(0, count) as i:
                 self._convert(source(i), destination(i), i)
@@ -140,53 +151,76 @@ class _Narrowing:
     ) -> Values:
         """`advance(position, vectors, carried)` over a block, whose values come in their order."""
         b, order, vectors = self.b, self.format.left_order, self.format.block // self.lanes
-        together = next(n for n in range(MOST_UNROLLED, 0, -1) if vectors % n == 0)
+        together = self.format.rotation // self.lanes
+        together = together or next(n for n in range(MOST_UNROLLED, 0, -1) if vectors % n == 0)
         places = [start + i for start in range(0, self.lanes, len(order)) for i in order]
 
         def trip(position: Value, carried: Values) -> Values:
-            start = b.offset(block, position, F32)
-            loaded = [
-                b.load(self.vector, b.offset(start, i * self.lanes, F32)) for i in range(together)
-            ]
+            loaded = self._load(b.offset(block, position, F32), together)
             return advance(position, [b.shuffle(x, x, places) for x in loaded], carried)
 
         if together == vectors:
             return trip(b.constant(0), initial)
         return b.fold(0, self.format.block, together * self.lanes, initial, trip)
 
-    def _measure(self, block: Value, number: Value) -> None:
+    def _load(self, address: Value, count: int) -> list[Value]:
+        b = self.b
+        return [b.load(self.vector, b.offset(address, i * self.lanes, F32)) for i in range(count)]
+
+    def _measure(self, block: Value, rotated: Value, number: Value) -> None:
         b = self.b
 
         def size(x: Value) -> Value:
+            """As integers, floats rank as they did, and NaN is the largest of all."""
             if not self.limits.by_pairs:
-                return abs(x)
+                return b.bitcast(abs(x), I32)
             # Halved, so that the sum is finite.
-            neighbours = b.shuffle(x, x, [i ^ 1 for i in range(self.lanes)])
-            return b.max(abs(x) * 0.5, abs(b.fma(x, 0.5, neighbours * 0.5)))
+            half, neighbour = x * 0.5, b.shuffle(x, x, [i ^ 1 for i in range(self.lanes)])
+            return b.max(*(b.bitcast(abs(y), I32) for y in (half, b.fma(neighbour, 0.5, half))))
 
-        def advance(_: Value, vectors: Values, carried: Values) -> Values:
-            squares = reduce(
-                lambda total, x: b.fma(x, x, total), vectors[1:], vectors[0] * vectors[0]
-            )
-            largest = reduce(b.max, map(size, vectors))
-            if carried[0].constant is not None:
-                return largest, squares
-            return b.max(largest, carried[0]), squares + carried[1]
+        def advance(position: Value, vectors: Values, carried: Values) -> Values:
+            if self.format.rotation:
+                vectors = self._rotated(vectors)
+                for i, x in enumerate(vectors):
+                    b.store(x, b.offset(b.offset(rotated, position, F32), i * self.lanes, F32))
+            is_first = carried[0].constant is not None
+            largest = reduce(b.max, [*map(size, vectors), *carried[: not is_first]])
+            if self.limits.norm == inf:
+                return [largest]
+            squares = vectors[0] * vectors[0]
+            squares = reduce(lambda total, x: b.fma(x, x, total), vectors[1:], squares)
+            return largest, squares if is_first else squares + carried[1]
 
-        results = self._fold(block, [b.constant(0, self.vector)] * 2, advance)
-        for result, place in zip(results, (self.largest, self.squares), strict=True):
+        zeros = [b.constant(0, self.vector.of(x)) for x in (I32, F32)]
+        results = self._fold(block, zeros[: 1 + (self.limits.norm < inf)], advance)
+        for result, place in zip(results, (self.largest, self.squares), strict=False):
             b.store(result, b.offset(place, number * self.lanes, F32))
+
+    def _rotated(self, vectors: Values) -> Values:
+        """The fast Walsh-Hadamard transform: first within each vector, then between them."""
+        b, lanes = self.b, range(self.lanes)
+        factors = self._load(b.data(left_factors(self.format.rotation).tobytes()), len(vectors))
+        runs = [x * factor for x, factor in zip(vectors, factors, strict=True)]
+        for apart in (1 << i for i in range(self.lanes.bit_length() - 1)):
+            one, minus_one = (b.constant(x, self.vector) for x in (1, -1))
+            signs = b.shuffle(one, minus_one, [self.lanes * bool(i & apart) for i in lanes])
+            runs = [b.fma(x, signs, b.shuffle(x, x, [i ^ apart for i in lanes])) for x in runs]
+        for apart in (1 << i for i in range(len(runs).bit_length() - 1)):
+            runs = [
+                runs[i ^ apart] - x if i & apart else x + runs[i ^ apart]
+                for i, x in enumerate(runs)
+            ]
+        return runs
 
     def _choose_scales(self) -> None:
         b, limits = self.b, self.limits
-        largest = self._of_each(self.largest, self.vector, b.max)
-        squares = self._of_each(self.squares, self.vector, Value.__add__, limits.by_halves)
+        largest = b.bitcast(self._of_each(self.largest, self.vector.of(I32), b.max), F32)
         reach = 2 if limits.by_pairs else 1
         least = largest * (reach / limits.largest)
         if limits.norm < inf:
+            squares = self._of_each(self.squares, self.vector, Value.__add__, limits.by_halves)
             least = b.max(least, self._by_norm(limits, largest, squares, reach))
-        # A sum of squares is NaN only if an element is.
-        poison = b.select(b.is_nan(squares), squares, largest * 0)
+        poison = largest * 0
         for value, place in zip(
             scale_for(b, least, poison), (self.scales, self.multipliers), strict=True
         ):
@@ -219,7 +253,7 @@ class _Narrowing:
                 )
             return [reduce(Value.__add__, results, total) for total in carried]
 
-        bias = -(format.block // self.lanes) * int(F32.type(ROUNDER).view(I32))
+        bias = -(format.block // self.lanes) * ROUNDER_BITS
         for total in self._fold(
             block, [b.constant(bias, integers)] if format.zero else [], advance
         ):
@@ -231,7 +265,7 @@ class _Narrowing:
         """What B's zero adds to the sums of each block, negated. Then what its offsets multiply."""
         b, zero = self.b, self.format.zero
         sums = self._of_each(self.sums, self.vector.of(I32), Value.__add__)
-        correction = sums * -zero
+        correction = sums * -zero + self.format.bias
         if self.format.halves:
             low = sums << 16 >> 16
             correction, sums = low * -zero & 0xFFFF | (sums - low) * -zero, low + (sums - low >> 16)
@@ -250,8 +284,4 @@ class _Narrowing:
         b = self.b
         starts = (b.offset(address, i * self.lanes, type.dtype) for i in range(self.lanes))
         vectors = [b.load(type, start) for start in starts]
-        return b.combine_each(vectors, combine, self._greater if by_halves else None)
-
-    def _greater(self, x: Value, y: Value) -> Value:
-        """Of two sums of squares, and NaN if either is."""
-        return self.b.select(self.b.is_nan(x + y), x + y, self.b.max(x, y))
+        return b.combine_each(vectors, combine, b.max if by_halves else None)

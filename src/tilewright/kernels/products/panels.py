@@ -8,7 +8,7 @@ Each element is summed in the order of K, however the work is split.
 from dataclasses import replace
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats import GRANULE, LONGEST_BIASED, NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.ir.sizes import Size, ceil_div
 from tilewright.kernels.blocks import CACHE_LINE
@@ -28,6 +28,8 @@ class Left:
     by_columns: bool
     instruction: ProductInstruction
     """What it was laid out for."""
+    is_listed: bool = False
+    """Whether it is a table, in which the addresses of each group's rows follow one another."""
 
 
 @record
@@ -60,8 +62,9 @@ def multiply_blocks(
 ) -> None:
     """The same in a number format. Blocks may have a `length` less than the format's."""
     depth = (format.block if length is None else length) * format.coding.low_bits // WORD_BITS
-    if format.block > SHORT_BLOCK:  # One microkernel serves all such lengths.
-        format = replace(format, coding=replace(format.coding, block=SHORT_BLOCK + 16))
+    if format.block > SHORT_BLOCK:  # Two microkernels serve all such lengths.
+        block = GRANULE + (SHORT_BLOCK if format.bias else LONGEST_BIASED)
+        format = replace(format, coding=replace(format.coding, block=block), rotation=0)
     _call(frame, a, panel, product, rows, (depth, groups), resume, format)
 
 
@@ -76,7 +79,8 @@ def _call(
     format: NumberFormat | None = None,
 ) -> None:
     prefetches = panel.upcoming is not None
-    kernel = Microkernel(a.instruction, panel.dtype, panel.width, a.by_columns, prefetches, format)
+    layout = panel.dtype, panel.width, a.by_columns
+    kernel = Microkernel(a.instruction, *layout, prefetches, format, a.is_listed)
     # Spread over all the tiles of the block, so that the memory system is never flooded.
     tiles = frame.b.let(ceil_div(rows, a.instruction.height))
     addresses = a.address, panel.address, product, panel.upcoming or panel.address

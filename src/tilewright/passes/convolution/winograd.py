@@ -12,13 +12,14 @@ from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F32
+from tilewright.ir.formats import GRANULE
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
 from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
-from tilewright.passes.narrow.formats import GRANULE, speed_of
+from tilewright.passes.narrow.formats import speed_of
 from tilewright.plans.products import Plan
 from tilewright.plans.winograd import (
     FEWEST_TILES,

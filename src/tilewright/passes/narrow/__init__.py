@@ -14,7 +14,7 @@ from tilewright.ir.composites import Attention
 from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32, F64, HALF_FLOATS, I16, Array, working_type
 from tilewright.ir.folding import constant_of, scalar_of
-from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats import GRANULE, NumberFormat
 from tilewright.ir.formats.codings import Coding
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.layouts import Unpack
@@ -192,11 +192,14 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     runs = int(np.prod(ints(image.patches.window))) if image else 1
     if 8 * weights.dtype.itemsize < bits or working_type(a.dtype) != F32:
         return f"its operands are {a.dtype.name} and {weights.dtype.name}"
-    if depth < formats.GRANULE * runs or columns < FEWEST_COLUMNS:
+    if depth < GRANULE * runs or columns < FEWEST_COLUMNS:
         return f"with {depth // runs} inputs and {columns} outputs, narrowing would not pay"
     if not _largest(values) < LARGEST_WEIGHT:
         return "its weights are huge or not finite"
-    format = formats.format_for_floats(context.target, bits, depth // runs)
+    if image:
+        format = formats.format_for_pixels(context.target, bits, depth // runs, False)
+    else:
+        format = formats.format_for_floats(context.target, bits, depth)
     plan = Plan.scaled(context.target, format, columns).shared_by(context.fleet, columns)
     channels = _channels(node, depth, context) if bits < 8 and not image else None
     pack = NarrowAndPack(plan.width, format=format, runs=runs, channels=channels)
@@ -248,7 +251,7 @@ def _attention(b: Builder, node: Node, op: Attention, context: Context) -> Node 
         return "the target has no 16-bit product that is enough faster than f32"
     if op.reweigh or {working_type(x.dtype) for x in (q, k, v, op.score.inputs[0])} != {F32}:
         return "its probabilities are quantised, or its scores are not f32"
-    if not isinstance(q.shape[-1], int) or q.shape[-1] < formats.GRANULE:
+    if not isinstance(q.shape[-1], int) or q.shape[-1] < GRANULE:
         return f"its heads have {q.shape[-1]} features"
     if known_le(q.shape[-2], FEWEST_QUERIES - 1):
         return "it has too few queries to repay narrowing its keys"

@@ -46,7 +46,7 @@ class OuterProduct(ProductInstruction):
     def takes(self, format: NumberFormat) -> bool:
         """Only weights that need no decoding."""
         plain = Coding(8 * self.right.itemsize, format.block, native=self.right)
-        return format == self.format(plain)
+        return super().takes(format) and format.coding == plain
 
     def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
         return b.perform(ir.OnTile(self.intrinsic), [total, *masks, left, right], [total.type])[0]
