@@ -38,6 +38,7 @@ def compile(
     state: StatePairs | None = None,
     strict: bool = True,
     mapped: bool = False,
+    operators: Sequence[object] = (),
 ) -> Model:
     """Compiles a model: a path, ONNX bytes, a `ModelProto` or PyTorch's `ExportedProgram`.
 
@@ -52,6 +53,7 @@ def compile(
     differ. A call that breaks what the code assumes gets a variant, which is compiled then.
 
     With `mapped`, the weights stay in the cache's file, where processes share them.
+    `operators` are ONNX functions that define an ONNX model's custom nodes.
     """
     options = Options.checked(
         target=target,
@@ -62,6 +64,7 @@ def compile(
         outputs=outputs,
         state=state,
         strict=strict,
+        operators=operators,
     )
     return compile_source(source, options, threads, cache, mapped)
 
@@ -99,7 +102,7 @@ def compile_source(
     except CallNeededError as error:
         LOGGER.info("%s has no code until it is called: %s", origin.label, error)
         builder = VariantBuilder.with_copy(origin, options, models)
-        provenance = provenance_of(origin, options, (), None, {})
+        provenance = provenance_of(origin, options, builder.data_files, None, builder.data_files)
         return Model(builder.without_code(str(error)), threads, builder, provenance)
     files = found.data_files or versions
     provenance = provenance_of(origin, options, files, found.fingerprint, versions)

@@ -13,6 +13,10 @@ class UnsupportedError(Error):
     """A valid model that Tilewright cannot compile."""
 
 
+class OptionError(Error):
+    """An option that does not fit a model, in which there may be no fault."""
+
+
 class UnsafeError(Error):
     """A model that could leak a file or answer wrongly in any engine, so none should be tried."""
 

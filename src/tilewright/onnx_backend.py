@@ -14,7 +14,7 @@ from tilewright.runtime.model import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_OPTIONS = ("target", "threads", "shapes", "optimize", "cache", "precision", "strict")
+_OPTIONS = ("target", "threads", "shapes", "optimize", "cache", "precision", "strict", "operators")
 
 
 class _Prepared(base.BackendRep):

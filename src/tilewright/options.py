@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, Literal, Self, TypeAlias
 
-from tilewright.errors import Error
+from tilewright.errors import Error, OptionError
 from tilewright.records import record
 
 PRECISIONS = (32, 16, 8, 6, 5, 4)
@@ -44,6 +44,18 @@ class Weight:
 
 
 @record
+class Function:
+    """An ONNX `FunctionProto`, which defines the nodes of its domain and name."""
+
+    name: str
+    data: bytes
+
+    def __repr__(self) -> str:
+        """It is part of the cache's key."""
+        return f"Function({self.name!r}, {hashlib.sha256(self.data).hexdigest()})"
+
+
+@record
 class ByNode:
     """A precision for each pattern over the names of nodes."""
 
@@ -64,7 +76,8 @@ class ByNode:
                 from difflib import get_close_matches
 
                 hints = [f": did you mean {x!r}?" for x in get_close_matches(pattern, known, 1)]
-                raise Error(f"precision: no node or module matches {pattern!r}{''.join(hints)}")
+                problem = f"no node or module matches {pattern!r}{''.join(hints)}"
+                raise OptionError(f"precision: {problem}")
 
 
 Precision: TypeAlias = int | ByNode
@@ -89,6 +102,7 @@ class Options:
     outputs: tuple[str, ...] | None = None
     state: StatePairs | None = None
     strict: bool = True
+    operators: tuple[Function, ...] = ()
     data_folder: str | None = None
     """Where ONNX external data lies, if not beside the model."""
     weights: Mapping[str, Weight] = field(default_factory=dict)
@@ -110,6 +124,7 @@ class Options:
         outputs: object = None,
         state: object = None,
         strict: object = True,
+        operators: object = (),
     ) -> Self:
         """Refuses arguments of the wrong type, and keeps none that the caller could change."""
         if not isinstance(function, str | None):
@@ -123,6 +138,7 @@ class Options:
             _checked_outputs(outputs),
             _checked_state(state),
             bool(strict),
+            operators=checked_operators(operators),
         )
 
 
@@ -153,6 +169,32 @@ def _checked_bits(precision: object, subject: str) -> int:
     if isinstance(precision, Integral) and int(precision) in PRECISIONS:
         return int(precision)
     raise Error(f"{subject} must be None, 32, 16, 8, 6, 5 or 4, not {precision!r:.80}")
+
+
+def checked_operators(operators: object) -> tuple[Function, ...]:
+    """Copies of the functions, and of those that ONNX Script's call in turn."""
+    if not isinstance(operators, list | tuple | None):
+        raise Error(f"operators must be a list of ONNX functions, not {operators!r:.80}")
+    found: dict[str, Function] = {}
+    for function in (x for given in operators or () for x in _functions_in(given)):
+        if found.setdefault(function.name, function) != function:
+            raise Error(f"operators: {function.name} is defined twice")
+    return tuple(found.values())
+
+
+def _functions_in(given: Any) -> list[Function]:
+    if isinstance(given, Function):
+        return [given]
+    if type(given).__name__ == "FunctionProto":
+        protos = [given]
+    elif hasattr(given, "to_function_proto"):
+        called = given.function_ir.get_called_functions().values()
+        protos = [x.to_function_proto() for x in (given, *called)]
+    else:
+        wanted = "an onnx.FunctionProto or a function of ONNX Script"
+        raise Error(f"each of operators must be {wanted}, not {given!r:.80}")
+    names = [".".join(filter(None, [x.domain, x.name, x.overload])) for x in protos]
+    return list(map(Function, names, (x.SerializeToString(deterministic=True) for x in protos)))
 
 
 def _checked_shapes(shapes: Any) -> Shapes:

@@ -102,6 +102,10 @@ class VariantBuilder:
 
         return cls(origin.label, open, fingerprint, options, cache)
 
+    @property
+    def data_files(self) -> Mapping[str, object]:
+        return self._open().data_files
+
     def without_code(self, reason: str) -> Compilation:
         reader = self._open()
         return Compilation((), reader.declared_interface(), reader.metadata, reason)

@@ -42,6 +42,20 @@ def test_demo(tilewright):
     assert "Raised 4 attention, 9 layer_norm, 4 gelu" in tilewright("demo")
 
 
+def test_operators_come_from_text_or_from_a_model(tilewright, tmp_path):
+    text = '<domain: "local", opset_import: ["": 18]> Flip (x) => (y) { y = Neg(x) }'
+    source = "(float[2] x) => (y) { y = local.Flip(x) }"
+    (tmp_path / "flip.txt").write_text(text)
+    onnx.save(parse(source), "custom.onnx")
+    onnx.save(parse(source, functions=text), "library.onnx")
+    np.savez("x.npz", x=np.float32([1, 2]))
+    for file in "flip.txt", "library.onnx":
+        tilewright(f"run custom.onnx -i x.npz -o out.npz --operators {file}")
+        assert np.load("out.npz")["y"].tolist() == [-1, -2]
+    for file in "absent.txt", "in.npz", "custom.onnx":
+        assert file in tilewright(f"explain custom.onnx --operators {file}", fails=True)
+
+
 def test_run_a_source_and_a_saved_model(tilewright):
     tilewright("compile m.onnx -o m.tw")
     (expected,) = onnxruntime.InferenceSession("m.onnx").run(["mixed"], dict(np.load("in.npz")))

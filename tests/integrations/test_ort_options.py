@@ -139,10 +139,9 @@ def test_a_size_can_be_fixed_by_its_name(path):
 
 
 def test_another_layout_of_the_cache_is_refused(path):
+    given = options("add_session_config_entry", "session.gqa_value_layout", "BNHS")
     with pytest.raises(tw.UnsupportedError, match="gqa_value_layout"):
-        tw.InferenceSession(
-            path, options("add_session_config_entry", "session.gqa_value_layout", "BNHS")
-        )
+        tw.InferenceSession(path, given, fallback=False)
 
 
 def test_subnormals_are_flushed_on_every_thread_of_that_session_alone():

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,9 @@ WEIGHTED = onnx.parser.parse_model("""
 <ir_version: 7, opset_import: ["": 13]>
 g (float[2] x) => (float[2] y) <float[2] w = {0, 0}> { y = Add(x, w) }
 """).SerializeToString()
+UNSUPPORTED = onnx.parser.parse_model("""
+<ir_version: 7, opset_import: ["": 13]> g (float[2] x) => (string[2] y) { y = Cast<to = 8>(x) }
+""").SerializeToString()
 X = np.float32([1, 2])
 
 
@@ -35,6 +39,7 @@ class Subclass(InferenceSession):
 
 
 def main(folder):
+    warnings.simplefilter("error", tw.FallbackWarning)
     earlier, earlier_subclass = InferenceSession(MODEL), Subclass()
     with pytest.raises(tw.Error, match="precision"):
         tw.replace_onnxruntime(precision=7)
@@ -69,6 +74,23 @@ def main(folder):
 
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.NoSuchFile):
         InferenceSession(Path(folder, "absent.onnx"))
+
+    with pytest.warns(tw.FallbackWarning):
+        session = InferenceSession(UNSUPPORTED)
+    binding = IOBinding(session)
+    binding.bind_ortvalue_input("x", Value.ortvalue_from_numpy(X))
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    assert binding.copy_outputs_to_cpu()[0].tolist() == ["1", "2"]
+
+    header = '<domain: "", opset_import: ["": 13]>'
+    times = onnx.parser.parse_function(f"{header} Add (p, q) => (r) {{ r = Mul(p, q) }}")
+    tw.replace_onnxruntime(operators=[times])
+    assert Subclass().doubled().tolist() == [1, 4]
+
+    tw.replace_onnxruntime(fallback=False)
+    with pytest.raises(tw.UnsupportedError):
+        InferenceSession(UNSUPPORTED)
 
     options, weight = onnxruntime.SessionOptions(), Value.ortvalue_from_numpy(X * 10)
     options.add_initializer("w", weight)

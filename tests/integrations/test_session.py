@@ -86,7 +86,7 @@ def test_the_thread_count_is_honoured(path, home, asked, threads):
     assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
     for source in (path, path.with_suffix(".tw")):
         session = tw.InferenceSession(source, options)
-        assert session._model._chosen_threads == threads
+        assert session._opened.model._chosen_threads == threads
         assert session.get_session_options() is options
 
 
@@ -124,6 +124,14 @@ def test_outputs_have_their_declared_shapes():
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
     ours, theirs = (x.InferenceSession(model.SerializeToString()) for x in (tw, onnxruntime))
     assert described(ours) == described(theirs)
+
+
+def test_lists_are_converted_as_onnx_runtime_does(path):
+    feed = {"x": [["1.5", None, True]], "ids": ["2", True, 3.0]}
+    ours, theirs = (x.InferenceSession(path).run(None, feed) for x in (tw, onnxruntime))
+    np.testing.assert_equal(ours, theirs)
+    with pytest.raises(tw.InputError, match="'x' must be float32"):
+        tw.InferenceSession(path).run(None, {**feed, "x": [["one", 2, 3]]})
 
 
 def test_bad_calls_name_their_cause(path):

@@ -23,7 +23,7 @@ def ours_and_theirs(program, *arguments):
 
 def _replaced(program, arguments):
     gc.freeze()
-    tw.replace_onnxruntime()
+    tw.replace_onnxruntime(fallback=False)
     refusing = mock.Mock(side_effect=AssertionError("ONNX Runtime was given a model"))
     late = mock.Mock(side_effect=AssertionError("a call had to wait for a compile"))
     with (

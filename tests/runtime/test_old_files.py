@@ -25,6 +25,13 @@ def test_an_old_file_runs(path):
     assert_works(tw.load(path))
 
 
+@each_file(".tw")
+def test_an_old_file_says_that_it_cannot_notice_weights_in_a_sessions_options(path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    with pytest.warns(UserWarning, match="add_initializer"):
+        tw.InferenceSession(path, onnxruntime.SessionOptions())
+
+
 @each_file(".model.pickle")
 def test_an_old_pickled_model_runs(path):
     assert_works(pickle.loads(path.read_bytes()))

@@ -45,6 +45,7 @@ def bench(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
 ) -> None:
     """Times a model, or a saved .tw file, on made-up inputs."""
     from tilewright.compiler import compile_source
@@ -54,9 +55,11 @@ def bench(
 
     options.refuse_overwriting(model, inputs, trace)
     count = thread_count(threads)
-    settings = options.settings(target, shape, function, optimize, precision, only, state)
+    settings = options.settings(
+        target, shape, function, optimize, precision, only, state, operators=operators
+    )
     is_saved = model.suffix == ".tw"
-    if is_saved and (precision is not None or only or state):
+    if is_saved and (precision is not None or only or state or operators):
         raise Error(f"{model} is already compiled, so it takes no options of the compiler")
     if simulate:
         if profile or trace or vs or threads:

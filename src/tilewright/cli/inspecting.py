@@ -49,6 +49,7 @@ def explain(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
 ) -> None:
     """Says what was raised, which kernels run, and what was missed."""
     from tilewright.reports.explain import lower_and_report
@@ -60,7 +61,9 @@ def explain(
     if (inputs or threads) and not profile:
         raise Error("--input and --threads are for --profile")
     options.refuse_overwriting(model, inputs, html)
-    settings = options.settings(target, shape, function, optimize, precision, only, state)
+    settings = options.settings(
+        target, shape, function, optimize, precision, only, state, operators=operators
+    )
     with working(f"Compiling {model}"):
         compiled, report = lower_and_report(*options.read_program(model, settings))
         timing = _timing(compiled, inputs, threads) if profile else None
@@ -139,6 +142,7 @@ def check(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
 ) -> None:
     """Compares each pass, then the generated code, with the interpreter in f64.
 
@@ -146,7 +150,9 @@ def check(
     """
     from tilewright.reports import check as checking
 
-    settings = options.settings(target, shape, function, optimize, precision, only, state)
+    settings = options.settings(
+        target, shape, function, optimize, precision, only, state, operators=operators
+    )
     program, context = options.read_program(model, settings)
     feed = options.make_feed(program.input_specs, inputs, {})
     say(f"Inputs: {options.describe(feed)}")
@@ -195,6 +201,7 @@ def opt(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
 ) -> None:
     """Prints a stage of the compiler.
 
@@ -204,7 +211,9 @@ def opt(
     if model.suffix == ".vec":
         print(_vector_stage(model, emit, target))
         return
-    settings = options.settings(target, shape, function, True, precision, only, state)
+    settings = options.settings(
+        target, shape, function, True, precision, only, state, operators=operators
+    )
     if time:
         if passes or emit is not Stage.GRAPH:
             raise Error("--time runs the whole compiler, so it takes neither --passes nor --emit")

@@ -18,7 +18,7 @@ from typer import Argument, Option
 from tilewright.errors import Error
 from tilewright.options import Options, StatePairs
 from tilewright.runtime.executable import ANY_RANK, TensorSpec
-from tilewright.runtime.files import write_atomically
+from tilewright.runtime.files import read_file, write_atomically
 
 if TYPE_CHECKING:
     from tilewright.ir.program import Program
@@ -53,6 +53,10 @@ Only = Annotated[
 ]
 State = Annotated[
     list[str] | None, Option(metavar="OUTPUT=INPUT", help="State that a stream keeps, or `auto`.")
+]
+Operators = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="An ONNX function as text, or an .onnx model that holds some."),
 ]
 Strict = Annotated[bool, Option(help="Without it, sizes that share a name may differ.")]
 Cache = Annotated[bool, Option(help="Use the compile cache.")]
@@ -92,6 +96,21 @@ def parse_precision(text: str | None) -> Any:
         raise Error(f"--precision takes bits or a JSON file, not '{text}': {error}") from None
 
 
+def read_functions(path: Path) -> list[object]:
+    import onnx.parser
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+
+    try:
+        data = read_file(path)
+        if path.suffix != ".onnx":
+            return [onnx.parser.parse_function(data.decode())]
+        if functions := onnx.ModelProto.FromString(data).functions:
+            return list(functions)
+    except (OSError, ValueError, DecodeError, onnx.parser.ParseError) as error:
+        raise Error(f"--operators: {path} cannot be read: {error}") from None
+    raise Error(f"--operators: {path} holds no function")
+
+
 def settings(
     target: str | list[str],
     shape: list[str] | None,
@@ -101,6 +120,8 @@ def settings(
     only: list[str] | None,
     state: list[str] | None,
     strict: bool = True,
+    *,
+    operators: list[Path] | None,
 ) -> Options:
     return Options.checked(
         target=",".join([target] if isinstance(target, str) else target).split(","),
@@ -111,6 +132,7 @@ def settings(
         outputs=only or None,
         state=parse_state(state),
         strict=strict,
+        operators=[x for path in operators or () for x in read_functions(path)],
     )
 
 

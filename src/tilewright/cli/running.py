@@ -29,6 +29,7 @@ def run(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
     strict: options.Strict = True,
     cache: options.Cache = True,
     mapped: Annotated[
@@ -42,7 +43,9 @@ def run(
 
     options.refuse_overwriting(model, inputs, output)
     feed = options.read_arrays(inputs) if inputs else {}
-    settings = options.settings(target, shape, function, optimize, precision, only, state, strict)
+    settings = options.settings(
+        target, shape, function, optimize, precision, only, state, strict, operators=operators
+    )
     if model.suffix == ".tw":
         if settings != Options() or precision is not None:
             raise Error(f"{model} is already compiled, so it takes no options of the compiler")
@@ -76,6 +79,7 @@ def compile(
     precision: options.Precision = None,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
     strict: options.Strict = True,
 ) -> None:
     """Compiles a model to a .tw file, or for a C program."""
@@ -87,7 +91,9 @@ def compile(
     if not output and not export:
         raise Error("say where the result goes: -o FILE.tw, or --export DIR")
     names = target or "host"
-    settings = options.settings(names, shape, function, optimize, precision, only, state, strict)
+    settings = options.settings(
+        names, shape, function, optimize, precision, only, state, strict, operators=operators
+    )
     exported = c_export.paths_of(export, name) if export else []
     options.refuse_overwriting(model, None, output, *exported)
     written = []

@@ -25,6 +25,7 @@ def tune(
     optimize: options.Optimize = True,
     only: options.Only = None,
     state: options.State = None,
+    operators: options.Operators = None,
     strict: options.Strict = True,
 ) -> None:
     """Finds a fast precision for each node within a budget of error, as JSON for --precision."""
@@ -33,7 +34,9 @@ def tune(
     options.require_source(model)
     for path in inputs:
         options.refuse_overwriting(model, path, output)
-    settings = options.settings(target, shape, function, optimize, None, only, state, strict)
+    settings = options.settings(
+        target, shape, function, optimize, None, only, state, strict, operators=operators
+    )
     found = search(model, [*map(options.read_arrays, inputs)], error, settings, threads)
     text = json.dumps(found.precision, indent=2)
     if output:

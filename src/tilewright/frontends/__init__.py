@@ -60,6 +60,8 @@ def read(source: Source, options: Options | None = None) -> Program:
     options, format = options or Options(), format_of(source)
     if format == EXPORTED and not find_spec("torch"):
         raise Error(f"{source!s} can be read only with PyTorch: `pip install torch`")
+    if options.operators and format != "onnx":
+        raise Error("operators define ONNX nodes, and this is no ONNX model")
     reader = import_module(f"{__name__}.{format}")
     if format == "onnx":  # Its inner values have names too, so it chooses outputs as it reads.
         return cast("Program", reader.Reader(source, options).program())

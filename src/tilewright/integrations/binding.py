@@ -74,6 +74,9 @@ class OrtValue:
         native = import_module(NATIVE_MODULE).OrtValue
         return native.ortvalue_from_numpy_with_onnx_type(array, code_of(array.dtype))
 
+    def _get_c_value(self) -> Any:
+        return self._ortvalue
+
     def numpy(self) -> Array:
         if not isinstance(self._contents, np.ndarray):
             raise _misuse(f"the OrtValue holds a {type(self._contents).__name__}, not a tensor")

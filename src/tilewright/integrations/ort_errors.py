@@ -7,6 +7,7 @@ the operator, the error has all of them.
 import builtins
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -20,6 +21,8 @@ from tilewright.runtime.edges import PLAIN, Absent
 from tilewright.runtime.executable import ANY_RANK, Interface, Port
 
 NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
+
+_INNER_MODULES = ("tilewright.", "functools")
 
 ErrorT = TypeVar("ErrorT", bound=Error)
 
@@ -54,9 +57,19 @@ def as_ours(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__module__ != NATIVE_MODULE and type(error) is not RuntimeError:
+        name = type(error).__name__
+        is_bad_call = type(error) in (TypeError, ValueError) or name == "InvalidArgument"
+        if not (is_bad_call or type(error).__module__ == NATIVE_MODULE or name == "RuntimeError"):
             raise
-        raise also(Error(f"{subject}: {error}"), type(error).__name__) from None
+        raise also((InputError if is_bad_call else Error)(f"{subject}: {error}"), name) from None
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """From the first caller outside the package, whose line is the one to change."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INNER_MODULES):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, level)
 
 
 def of_loading(error: Error, source: Any) -> Error:

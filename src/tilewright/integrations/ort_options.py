@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,26 @@ def entry_of(options: Any, key: str) -> str | None:
         return None
 
 
+def data_folder_of(options: Any) -> str | None:
+    folder = entry_of(options, DATA_FOLDER)
+    return None if folder is None else os.path.abspath(folder)
+
+
+def as_native(options: Any) -> Any:
+    """ONNX Runtime's `SessionOptions` for ours."""
+    if is_native(options, "SessionOptions"):
+        return options
+    native = _native().SessionOptions()
+    for name in (x.name for x in fields(options) if x.init):
+        if (value := getattr(options, name)) is not None:
+            setattr(native, name, value)
+    for key, value in options._entries.items():
+        native.add_session_config_entry(key, value)
+    for path in options._libraries:
+        native.register_custom_ops_library(path)
+    return native
+
+
 class HeldByOptions:
     """Questions for ONNX Runtime's `SessionOptions`, which are left as they are."""
 
@@ -52,7 +73,9 @@ class HeldByOptions:
             session = _native().InferenceSession(options, probes.empty(), False, False)
         if options.enable_profiling:
             Path(session.end_profiling()).unlink(missing_ok=True)
-        self._options = own = session.session_options  # A copy.
+        self.as_they_were = kept = session.session_options  # Each is a copy.
+        kept.enable_profiling, kept.optimized_model_filepath = False, ""
+        self._options = own = session.session_options
         self._external: dict[str, probes.Part] = {}
         """The tensors that the options' external data is for. No probe opens without them."""
         own.enable_profiling, own.optimized_model_filepath = False, ""

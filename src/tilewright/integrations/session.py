@@ -6,31 +6,33 @@ Names, arguments and results are ONNX Runtime's. Opening a `.tw` file imports no
 import difflib
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-from tilewright.errors import Error, InputError
+from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.integrations.binding import IOBinding, OrtValue, contents_of
+from tilewright.integrations.descriptions import ModelMetadata, NodeArg
+from tilewright.integrations.handover import HandedOver
 from tilewright.integrations.opening import Opened, Settings, is_saved, open_model
-from tilewright.integrations.ort_errors import also, of_loading, of_running
+from tilewright.integrations.ort_errors import also, as_ours, of_loading, of_running, warn
 from tilewright.integrations.ort_options import is_native
 from tilewright.integrations.run_log import RunLog
-from tilewright.options import Bits, Targets, checked_precision
-from tilewright.runtime.executable import ANY_RANK, Port
-from tilewright.runtime.model import Model
+from tilewright.options import Bits, Targets, checked_operators, checked_precision
+from tilewright.runtime.shield import shielded
 
 PROVIDER = "CPUExecutionProvider"
 _THEIR_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+
+_HANDING_OVER = threading.Lock()
 
 
 @dataclass(slots=True)
 class SessionOptions:
     """An `intra_op_num_threads` of 0 means one for each usable core.
 
-    But for profiling, the rest tune parts of ONNX Runtime that Tilewright lacks, to no effect.
+    But for profiling, the rest matter only to a session that is handed over to ONNX Runtime.
     """
 
     intra_op_num_threads: int = 0
@@ -50,6 +52,10 @@ class SessionOptions:
     optimized_model_filepath: str = ""
     profile_file_prefix: str = "onnxruntime_profile_"
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _libraries: tuple[str, ...] = field(default=(), init=False, repr=False)
+
+    def register_custom_ops_library(self, library_name: str | os.PathLike[str]) -> None:
+        self._libraries = (*self._libraries, os.fspath(library_name))
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -60,30 +66,11 @@ class SessionOptions:
         return self._entries[key]
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output. A size is a number, a name or a formula, or None if it is nameless."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    custom_metadata_map: dict[str, str]
-    producer_name: str = ""
-    graph_name: str = ""
-    graph_description: str = ""
-    domain: str = ""
-    description: str = ""
-    version: int = 0
-
-
 class InferenceSession:
     """Compiles a model from a path or from ONNX bytes, or opens a `.tw` file.
 
     `sess_options` may be ONNX Runtime's own. Whichever providers are asked for, it runs on the CPU.
+    With `fallback`, a valid model that cannot be compiled goes to ONNX Runtime, with a warning.
     Libraries read ONNX Runtime's private attributes too, so those have its names.
     """
 
@@ -91,6 +78,9 @@ class InferenceSession:
     _settings = Settings()
     _model_path: str | None = None
     _model_bytes: Any = None
+    _their_keywords: Mapping[str, Any] = {}
+    _providers: list[str]
+    _provider_options: dict[str, dict[str, str]]
     _enable_fallback = True
     _run_log: RunLog | None = None
 
@@ -105,6 +95,8 @@ class InferenceSession:
         outputs: Sequence[str] | None = None,
         target: Targets | None = None,
         mapped: bool | None = None,
+        operators: Sequence[object] | None = None,
+        fallback: bool | None = None,
         **kwargs: object,
     ) -> None:
         for keyword in kwargs.keys() - _THEIR_KEYWORDS:
@@ -117,13 +109,25 @@ class InferenceSession:
             self._model_path = os.fspath(path_or_bytes)
         else:
             self._model_bytes = path_or_bytes
-        given = {"precision": precision, "outputs": outputs, "target": target, "mapped": mapped}
+        given: dict[str, Any] = {
+            "precision": precision,
+            "outputs": outputs,
+            "target": target,
+            "mapped": mapped,
+        }
+        given |= {"operators": operators, "fallback": fallback}
         chosen: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
-        if is_saved(self._model_path) and (fixed := sorted(chosen.keys() - {"mapped"})):
+        fixed = sorted(
+            name for name in chosen.keys() - {"mapped", "fallback"} if chosen[name] != ()
+        )
+        if is_saved(self._model_path) and fixed:
             raise Error(f"{self._model_path} is already compiled, so it takes no {fixed[0]}")
         if precision is not None:
             chosen["precision"] = checked_precision(precision)
+        if operators is not None:
+            chosen["operators"] = checked_operators(operators)
         self._settings = replace(self._defaults, **chosen)
+        self._their_keywords = kwargs
         self.set_providers(providers, provider_options)
         if getattr(self._sess_options, "enable_profiling", False):
             self._run_log = RunLog(self._sess_options.profile_file_prefix)
@@ -134,31 +138,45 @@ class InferenceSession:
         problem = f"a session has no keyword {keyword!r}"
         if near := difflib.get_close_matches(keyword, vars(self._defaults), 1, 0.75):
             raise also(Error(f"{problem}: did you mean {near[0]!r}?"), "TypeError")
-        warnings.warn(f"{problem}, so it has no effect", stacklevel=3)
+        warn(f"{problem}, so it has no effect")
 
     def _load_model(self) -> None:
         _ = self._opened
 
     @cached_property
-    def _opened(self) -> Opened:
+    def _opened(self) -> Opened | HandedOver:
         """Lazy for a subclass's instance that ONNX Runtime made before it was replaced."""
         source = self._model_bytes if self._model_path is None else self._model_path
         try:
-            return open_model(source, self._sess_options, self._settings)
+            opened = open_model(source, self._sess_options, self._settings, self._their_keywords)
         except Error as error:
             of_loading(error, source)
             raise
+        return self._adopted(opened) if isinstance(opened, HandedOver) else opened
+
+    def _adopted(self, handed: HandedOver) -> HandedOver:
+        self._providers, self._provider_options = handed._providers, handed._provider_options
+        if handed.get_session_options().enable_profiling:
+            self._run_log = None
+        return handed
 
     @property
-    def _model(self) -> Model:
-        return self._opened.model
+    def _handed_over(self) -> HandedOver | None:
+        opened = vars(self).get("_opened")
+        return opened if isinstance(opened, HandedOver) else None
+
+    def __getattr__(self, name: str) -> Any:
+        """A session that was handed over has all of ONNX Runtime's methods."""
+        if self._handed_over and not name.startswith("__"):
+            return getattr(self._handed_over, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
         options = self._sess_options
         if is_native(options, "SessionOptions"):  # Those do not pickle.
             options = SessionOptions(options.intra_op_num_threads)
         kept = {"_opened": self._opened, "_sess_options": options}
-        return {**vars(self), **kept, "_model_bytes": None, "_run_log": None}
+        return {**vars(self), **kept, "_model_bytes": None, "_run_log": None, "_their_keywords": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -185,13 +203,19 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[OrtValue]:
-        feed = {name: contents_of(value) for name, value in input_dict_ort_values.items()}
+        feed = input_dict_ort_values
+        if not self._handed_over:  # Or it may hold what only ONNX Runtime can read.
+            feed = {name: contents_of(value) for name, value in feed.items()}
         return list(map(OrtValue, self._outputs_for(output_names, feed, run_options, adapted=True)))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if self._handed_over and not isinstance(iobinding, IOBinding):
+            with as_ours("ONNX Runtime"):
+                self._handed_over.run_with_iobinding(iobinding, run_options)
+            return
         if not isinstance(iobinding, IOBinding):
             problem = "the binding must come from this session's io_binding()"
             raise also(InputError(problem), "ValueError")
@@ -225,58 +249,40 @@ class InferenceSession:
         adapted: bool = False,
         bound: bool = False,
     ) -> list[Any]:
-        """Apart from `run`, which subclasses wrap. Not every kind of call takes LoRA adapters."""
-        if type(names) is not list and names is not None:
-            names = _listed(names)
+        """Apart from `run`, which subclasses wrap."""
+        listed = names if type(names) is list or names is None else _listed(names)
+        opened = self._opened
         try:
             if self._run_log:
                 with self._run_log.recording("model_run"):
-                    results = self._opened.run(feed, options, adapted)
-            else:
-                results = self._opened.run(feed, options, adapted)
+                    return opened.run(listed, feed, options, adapted)
+            return opened.run(listed, feed, options, adapted)
         except Error as error:
+            if isinstance(opened, HandedOver):
+                raise
             if bound:
                 also(error, "RuntimeError")
-            of_running(error, self._model._interface, feed)
-            raise
-        try:
-            return [results[name] for name in names or results]
-        except (KeyError, TypeError):
-            problem = f"the outputs {names!r} are not all among the model's {list(results)}"
-            raise also(InputError(problem), "InvalidArgument") from None
+            refusal = of_running(error, opened.model._interface, feed)
+            if not (opened.spare and isinstance(error, UnsupportedError)):
+                raise
+        with shielded(), _HANDING_OVER:
+            if self._opened is opened:  # Or another thread has done it.
+                self._opened = self._adopted(opened.spare.take_over(refusal))
+        return self._outputs_for(listed, feed, options, adapted=adapted, bound=bound)
 
     # The model
 
     def get_inputs(self) -> list[NodeArg]:
-        return [self._node_arg(x) for x in self._model._interface.inputs]
+        return self._opened.get_inputs()
 
     def get_outputs(self) -> list[NodeArg]:
-        interface = self._model._interface
-        declared = dict(interface.statement.output_shapes)
-        return [self._node_arg(x, declared.get(x.spec.name)) for x in interface.outputs]
+        return self._opened.get_outputs()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [self._node_arg(x) for x in self._model._interface.initializers]
+        return self._opened.get_overridable_initializers()
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(self._model.metadata, **dict(self._model._interface.statement.fields))
-
-    def _node_arg(self, port: Port, declared: Sequence[int | str | None] | None = None) -> NodeArg:
-        """Only a tensor of known rank has sizes. A number that is known beats a declared size."""
-        if "seq(" in port.type or "map(" in port.type:
-            return NodeArg(port.spec.name, port.type, [])
-        sizes = [None if "?" in str(size) else size for size in port.spec.shape]
-        if port.spec.shape == ANY_RANK:
-            sizes = list(declared or ())
-        elif declared and len(declared) == len(sizes):
-            pairs = zip(sizes, declared, strict=True)
-            sizes = [self._merged(inferred, stated) for inferred, stated in pairs]
-        fixed = self._opened.fixed_sizes
-        return NodeArg(port.spec.name, port.type, [fixed.get(str(x), x) for x in sizes])
-
-    def _merged(self, inferred: int | str | None, declared: int | str | None) -> int | str | None:
-        is_plain = inferred in self._opened.size_names
-        return inferred if isinstance(inferred, int) or (is_plain and not declared) else declared
+        return self._opened.get_modelmeta()
 
     # Settings
 
@@ -290,20 +296,33 @@ class InferenceSession:
         return self._provider_options
 
     def set_providers(self, providers: object = None, provider_options: object = None) -> None:
+        """They count only once the session is handed over."""
+        if handed := self._handed_over:
+            with as_ours("ONNX Runtime"):
+                handed.set_providers(providers, provider_options)
+            self._adopted(handed)
+            return
+        asked = {"providers": providers, "provider_options": provider_options}
+        self._their_keywords = {**self._their_keywords, **asked}
         self._providers = [PROVIDER]
-        self._provider_options: dict[str, dict[str, str]] = {PROVIDER: {}}
+        self._provider_options = {PROVIDER: {}}
 
     def disable_fallback(self) -> None:
+        """In ONNX Runtime this is about providers, so it does not stop a session's handing over."""
         self._enable_fallback = False
 
     def enable_fallback(self) -> None:
         self._enable_fallback = True
 
     def get_profiling_start_time_ns(self) -> int:
+        if self._handed_over and not self._run_log:
+            return int(self._handed_over.get_profiling_start_time_ns())
         return self._run_log.start_ns if self._run_log else 0
 
     def end_profiling(self) -> str:
         """The path of the trace that it writes, or "" if `enable_profiling` was not set."""
+        if self._handed_over and not self._run_log:
+            return str(self._handed_over.end_profiling())
         log, self._run_log = self._run_log, None
         return log.write() if log else ""
 

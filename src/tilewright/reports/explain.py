@@ -63,6 +63,7 @@ def explain(
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
+    operators: Sequence[object] = (),
 ) -> Report:
     """Says how a model is compiled for `target`, which need not be this machine."""
     options = Options.checked(
@@ -74,6 +75,7 @@ def explain(
         outputs=outputs,
         state=state,
         strict=strict,
+        operators=operators,
     )
     context = Context.of(options)
     return lower_and_report(read(source, options), context)[1]

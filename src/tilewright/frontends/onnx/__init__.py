@@ -60,7 +60,8 @@ class Reader:
             )
             self._proto = self._file.load(copy)
             self.data_files = self._file.versions
-            graph, self._definitions = self._proto.graph, Definitions(self._proto)
+            self._definitions = Definitions(self._proto, options.operators)
+            graph = self._proto.graph
             weights = {x.name for x in graph.initializer}
             weights |= {x.values.name for x in graph.sparse_initializer}
             self._declared, self._initializers = {}, {}

@@ -9,6 +9,7 @@ from onnx.defs import OpSchema
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.onnx.registry import OPERATORS, Operator
+from tilewright.options import Function
 
 Opsets: TypeAlias = Mapping[str, int]
 """The version of each domain."""
@@ -46,11 +47,13 @@ def expandable_schema(domain: str, name: str, version: int) -> OpSchema | None:
 
 
 class Definitions:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._local = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+    def __init__(self, model: onnx.ModelProto, given: Iterable[Function] = ()) -> None:
+        """The functions that are `given` come before the model's own, and before operators."""
+        functions = [*model.functions, *(FunctionProto.FromString(x.data) for x in given)]
+        self._local = {(domain_of(f), f.name, f.overload): f for f in functions}
 
     def local(self, node: NodeProto) -> FunctionProto | None:
-        """The model's own function that the node calls."""
+        """The function that the node calls."""
         return self._local.get((domain_of(node), _text(node.op_type), node.overload))
 
     def find(self, node: NodeProto, opsets: Opsets) -> Operator | FunctionProto | OpSchema | None:

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -31,6 +31,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _LFS_PROBLEM = "is a Git LFS pointer and not the real file: run `git lfs pull`"
 _IR_VERSION_TAG = b"\x08"
 """The first byte that every ONNX writer emits."""
+_FLATBUFFER_TAG = b"ORTM"
 
 
 @cache
@@ -69,7 +70,7 @@ class ModelFile:
         expect(len(model.opset_import) > 0, "it names no opset, so it is cut short or damaged")
         expect(len(model.graph.output) > 0, "its graph has no outputs")
         graphs, nodes = contents_of(model)
-        _refuse_blocked_layout(nodes)
+        _refuse_blocked_layout(any(node.domain == "com.microsoft.nchwc" for node in nodes))
         for tensor in tensors_of(graphs, nodes):
             location = _external_fields(tensor).get("location", "")
             if self._folder.path and location and location not in self.versions:
@@ -85,6 +86,9 @@ class ModelFile:
             raise Error(f"it cannot be read: {error.strerror}") from None
         expect(len(data) > 0, "it is empty")
         expect(not data.startswith(_LFS_POINTER), f"it {_LFS_PROBLEM}")
+        if data.startswith(_FLATBUFFER_TAG, 4):
+            _refuse_blocked_layout(b"ReorderOutput" in data)
+            raise UnsupportedError("it is in ONNX Runtime's own format, and not ONNX")
         try:
             return onnx.load_model_from_string(data)
         except DecodeError:
@@ -93,6 +97,9 @@ class ModelFile:
 
     def array(self, tensor: TensorProto) -> Array:
         """Strings are objects. An array may be unaligned."""
+        location = _external_fields(tensor).get("location")
+        if location and location not in self.versions:
+            self._find(location)
         if tensor.data_type == TensorProto.STRING:
             return np.array(tensor.string_data, object).reshape(tensor.dims)
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
@@ -175,8 +182,8 @@ def _require_within(location: str, start: int, end: int, size: int) -> None:
     expect(0 <= start <= end <= size, f"its external data is cut short: {problem}")
 
 
-def _refuse_blocked_layout(nodes: Iterable[onnx.NodeProto]) -> None:
-    if any(node.domain == "com.microsoft.nchwc" for node in nodes):
+def _refuse_blocked_layout(is_blocked: bool) -> None:
+    if is_blocked:
         raise UnsafeError(
             "ONNX Runtime saved it in the NCHWc layout, which is right only on the kind of CPU "
             "that wrote it, and the file does not say which. Use the original model, or save it "
@@ -193,8 +200,10 @@ def contents_of(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onn
     """All its graphs and nodes, those of functions and of other nodes included."""
     graphs = [model.graph]
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    # The defaults of a function's attributes may hold tensors and graphs, as a node's do.
+    nodes += [onnx.NodeProto(attribute=x.attribute_proto) for x in model.functions]
     for node in nodes:  # It grows meanwhile.
-        for graph in (x.g for x in node.attribute if x.type == x.GRAPH):
+        for graph in _held(node.attribute, "g", "graphs"):
             graphs.append(graph)
             nodes.extend(graph.node)
     return graphs, nodes
@@ -203,7 +212,15 @@ def contents_of(model: onnx.ModelProto) -> tuple[list[onnx.GraphProto], list[onn
 def tensors_of(graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> Iterator[TensorProto]:
     attributes = [x for node in nodes for x in node.attribute]
     sparse = [x for graph in graphs for x in graph.sparse_initializer]
-    sparse += [x.sparse_tensor for x in attributes if x.type == x.SPARSE_TENSOR]
+    sparse += _held(attributes, "sparse_tensor", "sparse_tensors")
     yield from (x for graph in graphs for x in graph.initializer)
-    yield from (x.t for x in attributes if x.type == x.TENSOR)
+    yield from _held(attributes, "t", "tensors")
     yield from (part for x in sparse for part in (x.values, x.indices))
+
+
+def _held(attributes: Iterable[onnx.AttributeProto], one: Any, many: str) -> Iterator[Any]:
+    """Whatever type an attribute claims to have."""
+    for x in attributes:
+        if x.HasField(one):
+            yield getattr(x, one)
+        yield from getattr(x, many)

@@ -222,6 +222,8 @@ class GraphScope:
         credited: str | None,
     ) -> list[Value | None]:
         expect(len(self.callers) < MAX_CALL_DEPTH, "functions call each other without end")
+        extra = any(x is not None for x in _values_of(node)[len(function.input) :])
+        expect(not extra, f"it has more inputs than its function's {len(function.input)}")
         call = replace(node, attributes={**{x.name: x for x in defaults}, **node.attributes})
         opsets = {**self.opsets, **opsets_of(function)}
         scope = GraphScope(
