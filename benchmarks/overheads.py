@@ -61,7 +61,8 @@ def models(folder, name):
     )
     print(f"{name}: {size} MiB of weights; compiling peaks at {peak} MiB")
     for engine, path in (("tilewright", saved), ("onnxruntime", source)):
-        opening = f"import {engine}; model = {engine}.InferenceSession('{path}')"
+        strict = ", fallback=False" * (engine == "tilewright")
+        opening = f"import {engine}; model = {engine}.InferenceSession('{path}'{strict})"
         seconds = min(in_new_process(opening)[0] for _ in range(3))
         _, peak = in_new_process(f"{opening}; model.run(None, {TOKENS})")
         print(f"  {engine}: imports and opens in {seconds:.2f} s; a run peaks at {peak} MiB")
