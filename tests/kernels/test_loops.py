@@ -188,3 +188,14 @@ def test_softmax_computes_each_power_once():
     b = Builder()
     compiled = lowered(program_of(b, b.emit(Softmax((1,)), b.input(F32, [N, 640]))))
     assert format_module(compiled.module).count("-104.0") == 1
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+def test_rows_that_reduce_the_same_matrix_share_a_loop(target):
+    """The result may lie over the scan, so a row that was written twice would show."""
+    b = Builder()
+    x, y = b.input(F32, [2, N, 37]), b.input(F32, [2, M, 37])
+    gaps = b.sub(b.unsqueeze(x, [2]), b.unsqueeze(y, [1]))
+    running = b.emit(ops.Scan(Combiner.SUM, 1), b.input(F32, [2, N, M]))
+    program = program_of(b, b.add(running, b.sum(b.mul(gaps, gaps), [3])))
+    assert_runs_right(program, [*SIZES[:5], {"n": 8, "m": 2}], target)

@@ -1,6 +1,7 @@
 """Every scalar function and every cast, on awkward values."""
 
 import math
+from decimal import Decimal, localcontext
 
 import numpy as np
 import pytest
@@ -160,6 +161,25 @@ def test_within_four_ulp(function, stride):
         normal = np.isfinite(rounded) & (abs(rounded) >= np.finfo(F32).tiny)
         assert (abs(actual - exact) / np.spacing(abs(rounded)))[normal].max() <= 4
     np.testing.assert_allclose(actual[~normal], rounded[~normal], 0, 2 * np.finfo(F32).tiny)
+
+
+@pytest.mark.parametrize(
+    ("function", "formula"),
+    [
+        (fn.EXP, Decimal.exp),
+        (fn.TANH, lambda x: 1 - 2 / ((2 * x).exp() + 1)),
+        (fn.SIGMOID, lambda x: 1 / (1 + (-x).exp())),
+    ],
+    ids=["exp", "tanh", "sigmoid"],
+)
+def test_within_four_ulp_in_f64(function, formula):
+    rng, b = np.random.default_rng(0), Builder()
+    model = Model(lowered(program_of(b, b.apply(function, b.input(F64, [Symbol("n")])))).executable)
+    x = np.hstack([rng.uniform(-1, 1, 400) * size for size in (1e-12, 0.5, 3, 22, 708)])
+    x = np.append(x, [709.78, -708.39, 19.1, -19.1])
+    with localcontext(prec=60):
+        exact = np.array([float(formula(Decimal(value))) for value in x])
+    assert (abs(model(x) - exact) / np.spacing(abs(exact))).max() <= 4
 
 
 def test_remainders_are_exact():

@@ -211,7 +211,7 @@ class Elements:
                 data, *indices = node.operands
                 return self.value(data, self.checked_index(data, indices, index))
             case ops.Reduce():
-                return self._reduce(node, index)
+                return self._reduce(node, [index])[0]
         return pointwise.compute(b, node, [self.value(x, index) for x in node.operands])
 
     def _pick(self, values: Sequence[Size], position: Size) -> Value:
@@ -296,30 +296,36 @@ class Elements:
             bad = bad & self.lanes.mask
         self.b.return_if(self.b.any(bad), self.b.constant(Status.BAD_INPUT, STATUS))
 
-    def _reduce(self, node: Node, index: Index) -> Value:
+    def reduce_together(self, node: Node, indices: Sequence[Index]) -> None:
+        """Computes several elements of a reduction in one loop, so that they share their loads."""
+        for index, value in zip(indices, self._reduce(node, indices), strict=True):
+            self._known[node, index] = value
+
+    def _reduce(self, node: Node, indices: Sequence[Index]) -> Values:
         """Within a vector, each lane reduces on its own. Otherwise the last axis is vectorised."""
         assert isinstance(node.op, ops.Reduce)
         b, (x,), axes, combiner = self.b, node.operands, node.op.axes, node.op.combiner
         combine = partial(pointwise.apply, b, combiner.value)
         last = max((axis for axis in axes if x.shape[axis] != 1), default=axes[-1])
-        width = 1 if self.lanes else self.accumulator_width(x.shape[last])
-        dtype = working_type(x.dtype)
-        start = [self.filled(combiner.identity(dtype), dtype, width)]
+        width_for = self.accumulator_width if len(indices) == 1 else self.width_for
+        width, dtype = 1 if self.lanes else width_for(x.shape[last]), working_type(x.dtype)
+        start = [self.filled(combiner.identity(dtype), dtype, width)] * len(indices)
 
-        def total(partial_index: Index, rest: Index) -> Value:
-            axis = len(partial_index)
-            if axis == x.rank:
-                return self.value(x, partial_index)
-            if axis not in axes:
-                return total((*partial_index, rest[0]), rest[1:])
+        def term(kept: Index, swept: Index) -> Value:
+            sides = iter(kept), iter(swept)
+            return self.value(x, tuple(next(sides[axis in axes]) for axis in range(x.rank)))
+
+        def totals(swept: Index) -> Values:
+            if len(swept) == len(axes):
+                return [term(index, swept) for index in indices]
+            axis = axes[len(swept)]
 
             def advance(position: Size, carried: Values) -> Values:
-                return [combine(carried[0], total((*partial_index, position), rest))]
+                return list(map(combine, carried, totals((*swept, position))))
 
-            return self.fold_across(x.shape[axis], width if axis == last else 1, start, advance)[0]
+            return self.fold_across(x.shape[axis], width if axis == last else 1, start, advance)
 
-        result = total((), index)
-        return result if self.lanes else b.combine_lanes(result, combine)
+        return [x if self.lanes else b.combine_lanes(x, combine) for x in totals(())]
 
     def accumulator_width(self, count: Size) -> int:
         """Several registers hide the latency of combining, where that leaves no ragged end."""

@@ -6,14 +6,15 @@ for such a row, and the remaining axes then loop over its result.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
 from tilewright.ir import ops
 from tilewright.ir.access import accesses, is_swept, kept_part, variables
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
-from tilewright.ir.sizes import Shape, Size, known_le, maximum, product
+from tilewright.ir.sizes import Shape, Size, ceil_div, known_le, maximum, minimum, product
 from tilewright.kernels.blocks import Blocks, pieces, short_tasks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.polling import polling_if_long
@@ -27,6 +28,9 @@ LONG_ROW = 128
 
 SHORT_ROW = 3
 """Rows that fill so little of a vector are joined even if that takes shuffles or gathers."""
+
+JAMMED_ROWS = 4
+"""Rows that reduce the same data, as in pairwise distances, share a loop: unroll and jam."""
 
 
 def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
@@ -51,8 +55,10 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
     reused = _reused(body, symbolic, inner[0]) if len(inner) == 1 and not columns else set()
     outer = [axis for axis in long if axis not in inner + columns]
 
+    jammed = _axis_to_jam(body, symbolic, outer) if len(reductions) == 1 and outer == long else None
+
     def sizes(axes: list[int]) -> Shape:
-        return tuple(shape[axis] for axis in axes)
+        return tuple(ceil_div(shape[x], JAMMED_ROWS) if x == jammed else shape[x] for x in axes)
 
     def place(index: Index, axes: list[int], offset: Size) -> Index:
         positions = dict(zip(axes, unflatten(offset, sizes(axes)), strict=True))
@@ -75,6 +81,18 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
             elif node in reused and own == index:
                 keep(node, index)
         finish(index, inner)
+
+    def jammed_rows(axis: int, index: Index) -> None:
+        """Past the end, the last row is reduced again but not written."""
+        size, first = shape[axis], b.let(index[axis]) * JAMMED_ROWS
+        positions = (b.let(minimum(first + i, size - 1), size) for i in range(JAMMED_ROWS))
+        indices = [(*index[:axis], at, *index[axis + 1 :]) for at in positions]
+        elements.reduce_together(
+            reductions[0][0], [_row_reductions(body, x)[0][1] for x in indices]
+        )
+        for i, own in enumerate(indices):
+            with b.when(b.size(first + i) < b.size(size)):
+                finish(own, [])
 
     @cache
     def room_for(node: Node) -> Value:
@@ -104,7 +122,8 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
         ):
             index, (start, count) = place(symbolic, outer, number), blocks.span(b, block)
             visit = elements.down if reductions else elements.across
-            visit(count, lambda i: row(place(index, columns, start + i)), blocks.total)
+            compute = row if jammed is None else partial(jammed_rows, jammed)
+            visit(count, lambda i: compute(place(index, columns, start + i)), blocks.total)
         elements.stored.clear()
 
     polling_if_long(task, _row_steps(body, symbolic, product(sizes(inner))), walk)
@@ -114,6 +133,20 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
 def _row_reductions(body: Graph, index: Index) -> list[tuple[Node, Index]]:
     needed = accesses(body, index)
     return [(x, own) for x, own in needed if isinstance(x.op, ops.Reduce) and not is_swept(own)]
+
+
+def _axis_to_jam(body: Graph, index: Index, axes: list[int]) -> int | None:
+    """One along which every row would read the whole of a matrix again."""
+    read = [
+        variables(own)
+        for x, own in accesses(body, index)
+        if isinstance(x.op, ops.Input) and is_swept(own)
+    ]
+    for axis, following in pairwise(axes):
+        is_shared = any(index[axis] not in used and index[following] in used for used in read)
+        if is_shared and not known_le(body.outputs[0].shape[axis], JAMMED_ROWS - 1):
+            return axis
+    return None
 
 
 def _row_steps(body: Graph, index: Index, length: Size) -> Size:

@@ -6,6 +6,7 @@ import pytest
 from tests.frontends.onnx.support import (
     MODES,
     Fed,
+    assert_compiles_right,
     assert_matches_peer,
     data,
     floats,
@@ -200,7 +201,41 @@ def random_resize(rng):
     return "Resize", [data(1, 2, 4, 8), None, None, [1, 2, *2 ** rng.integers(0, 5, 2)]], options
 
 
-@pytest.mark.parametrize("draw", [random_slice, random_transposed, random_pool, random_resize])
+def random_pad(rng):
+    pads, mode = rng.integers(-1, 3, 6).tolist(), str(rng.choice(["edge", "reflect"]))
+    return "Pad", [data(5, 6, 5), pads], {"mode": mode}
+
+
+def random_columns(rng):
+    window, (strides, dilations) = rng.choice([1, 2, 3, 9], 2), rng.integers(1, 4, (2, 2))
+    pads, image = rng.integers(0, 3, 4), (window - 1) * dilations + rng.integers(1, 8, 2)
+    counts = (image + pads[:2] + pads[2:] - (window - 1) * dilations - 1) // strides + 1
+    options = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads.tolist()}
+    return "Col2Im", [data(2, 2 * window.prod(), counts.prod()), image, window], options
+
+
+def random_deformed(rng):
+    groups, parts = (int(n) for n in rng.choice([1, 2, 3], 2))
+    strides = rng.integers(1, 3, 2)
+    counts = (np.array([5, 6]) + 2 - [2, 3]) // strides + 1
+    operands = [data(2, 6, 5, 6), weights(6, 6 // groups, 2, 3), data(2, parts * 12, *counts)]
+    operands += [weights(6), data(2, parts * 6, *counts)][: rng.integers(3)]
+    options = {"group": groups, "offset_group": parts, "strides": strides.tolist()}
+    return "DeformConv", operands, {**options, "pads": [1] * 4, "opset": 19}
+
+
+@pytest.mark.parametrize("draw", [random_pad, random_columns, random_deformed])
+def test_random_attributes_in_generated_code(draw):
+    rng = np.random.default_rng(7)
+    for mode in ("static", "dynamic"):
+        op, operands, options = draw(rng)
+        assert_compiles_right(*single(op, *operands, sizes=mode, **options))
+
+
+DRAWS = [random_slice, random_transposed, random_pool, random_resize]
+
+
+@pytest.mark.parametrize("draw", [*DRAWS, random_pad, random_columns, random_deformed])
 @pytest.mark.parametrize("mode", MODES)
 def test_random_attributes(draw, mode):
     rng = np.random.default_rng(MODES.index(mode))

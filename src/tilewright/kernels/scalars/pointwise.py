@@ -108,11 +108,6 @@ def _power(b: Builder, base: Value, exponent: Value) -> Value:
     return b.select((exponent < 0) & b.compare("ne", abs(base), 1), 0, total)
 
 
-def _sigmoid(b: Builder, x: Value) -> Value:
-    small = b.math_call("exp", -abs(x))
-    return b.select(x > 0, 1, small) / (small + 1)
-
-
 _PLAIN = (fn.ADD, fn.SUB, fn.MUL, fn.NEG, fn.ABS, fn.AND, fn.OR, fn.XOR)
 
 _CODE: dict[Function, Callable[..., Value]] = {
@@ -123,7 +118,9 @@ _CODE: dict[Function, Callable[..., Value]] = {
     fn.SHIFT_LEFT: partial(_shift, "shl"),
     fn.SHIFT_RIGHT: partial(_shift, "shr"),
     fn.POW: _power,
-    fn.SIGMOID: _sigmoid,
+    fn.EXP: vector_math.exp,
+    fn.TANH: vector_math.tanh,
+    fn.SIGMOID: vector_math.sigmoid,
     fn.NOT: lambda b, x: ~x,
     fn.IS_NAN: Builder.is_nan,
     fn.SELECT: Builder.select,
@@ -131,7 +128,6 @@ _CODE: dict[Function, Callable[..., Value]] = {
 """Any other function is the C library's of the same name."""
 
 _SINGLE_PRECISION: dict[Function, Callable[..., Value]] = {
-    fn.EXP: vector_math.exp,
     fn.EXPM1: vector_math.expm1,
     fn.LOG1P: vector_math.log1p,
     fn.SIN: partial(vector_math.sine, "sin"),
@@ -141,7 +137,5 @@ _SINGLE_PRECISION: dict[Function, Callable[..., Value]] = {
     fn.ATAN: vector_math.atan,
     fn.REM: vector_math.remainder,
     fn.LOG: vector_math.log,
-    fn.TANH: vector_math.tanh,
     fn.ERF: vector_math.erf,
-    fn.SIGMOID: vector_math.sigmoid,
 }

@@ -1,4 +1,4 @@
-"""Vector versions of the f32 functions that models spend their time in.
+"""Vector versions of the f32 functions that models spend their time in, and of three in f64.
 
 The polynomials are minimax fits (by iteratively reweighted least squares, rounding one coefficient
 at a time), lowest power first. Clamps put the constant first, so that NaN passes through.
@@ -6,15 +6,15 @@ at a time), lowest power first. Clamps put the constant first, so that NaN passe
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tilewright.ir.dtypes import F32, F64, I32, I64
+from tilewright.ir.dtypes import F32, F64, I32, I64, DType
 from tilewright.vector.builder import Builder
 from tilewright.vector.ir import Value
 
 LOG2_E = math.log2(math.e)
 _LN2_HIGH = 0.693145751953125  # Short, so that multiplying it by an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves a biased exponent in the low bits.
 
 # (exp(r) - 1 - r) / r² for |r| <= ln(2)/2
 _EXPM1 = (0.49999997, 0.16666545, 0.041667435, 0.008366452, 0.001387089)
@@ -50,6 +50,33 @@ _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(7))
 _PI_LOW = math.sin(math.pi)  # What math.pi lacks.
 
 
+class _Format(NamedTuple):
+    """What the exponential needs to know of a type."""
+
+    bits: DType
+    mantissa: int
+    bias: int
+    ln2: tuple[float, float]
+    expm1: Sequence[float]
+    limits: tuple[float, float]
+    """Beyond these, exp is 0 or infinite."""
+    flat: float
+    """From here on, tanh is 1."""
+
+    @property
+    def rounder(self) -> float:
+        """Adding it leaves a biased exponent in the low bits."""
+        return 1.5 * 2.0**self.mantissa + self.bias
+
+
+_LN2_F64 = math.log(2), 2.3190468138462996e-17
+_TAYLOR = tuple(1 / math.factorial(k) for k in range(2, 14))
+_FORMATS = {
+    F32: _Format(I32, 23, 127, (_LN2_HIGH, _LN2_LOW), _EXPM1, (-104, 89), 10),
+    F64: _Format(I64, 52, 1023, _LN2_F64, _TAYLOR, (-746, 710), 20),
+}
+
+
 def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     total = b.constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
@@ -58,34 +85,40 @@ def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _power_of_two(b: Builder, biased: Value) -> Value:
-    return b.bitcast(b.bitcast(biased, I32) << 23, F32)
+    format = _FORMATS[biased.dtype]
+    return b.bitcast(b.bitcast(biased, format.bits) << format.mantissa, biased.dtype)
 
 
 def _split_exp(b: Builder, x: Value) -> tuple[Value, Value]:
-    """`n + _ROUNDER` and `p`, where `exp(x) == 2^n * (1 + p)`."""
-    biased = b.fma(x, LOG2_E, _ROUNDER)
-    n = biased - _ROUNDER
-    r = b.fma(n, -_LN2_LOW, b.fma(n, -_LN2_HIGH, x))
-    return biased, b.fma(r * r, _polynomial(b, r, _EXPM1), r)
+    """`n + rounder` and `p`, where `exp(x) == 2^n * (1 + p)`."""
+    format = _FORMATS[x.dtype]
+    biased = b.fma(x, LOG2_E, format.rounder)
+    n, (high, low) = biased - format.rounder, format.ln2
+    r = b.fma(n, -low, b.fma(n, -high, x))
+    return biased, b.fma(r * r, _polynomial(b, r, format.expm1), r)
 
 
 def _with_sign(b: Builder, size: Value, like: Value) -> Value:
-    return b.bitcast(b.bitcast(size, I32) | b.bitcast(like, I32) & -(2**31), F32)
+    bits = _FORMATS[size.dtype].bits
+    sign = b.bitcast(like, bits) & -(1 << 8 * bits.itemsize - 1)
+    return b.bitcast(b.bitcast(size, bits) | sign, size.dtype)
 
 
 def exp(b: Builder, x: Value) -> Value:
-    biased, p = _split_exp(b, b.min(89.0, b.max(-104.0, x)))
+    format = _FORMATS[x.dtype]
+    biased, p = _split_exp(b, b.min(format.limits[1], b.max(format.limits[0], x)))
     # Two factors reach the subnormals and infinity, which one exponent field cannot.
-    n = b.bitcast(biased, I32) - b.bitcast(b.constant(_ROUNDER, x.type), I32)
-    first, second = (_power_of_two(b, half + 127) for half in (n >> 1, n - (n >> 1)))
+    n = b.bitcast(biased, format.bits) - b.bitcast(b.constant(format.rounder, x.type), format.bits)
+    halves = (b.bitcast(half + format.bias, x.dtype) for half in (n >> 1, n - (n >> 1)))
+    first, second = (_power_of_two(b, half) for half in halves)
     return b.fma(p, first, first) * second
 
 
 def decaying_exp2(b: Builder, x: Value) -> Value:
     """2^x for x <= 0 in ten instructions, within 3 ulp. It is 0 from -126.5 down."""
     x = b.max(-127.0, x)
-    biased = x + _ROUNDER
-    return _polynomial(b, x - (biased - _ROUNDER), _EXP2) * _power_of_two(b, biased)
+    biased = x + (rounder := _FORMATS[F32].rounder)
+    return _polynomial(b, x - (biased - rounder), _EXP2) * _power_of_two(b, biased)
 
 
 def expm1(b: Builder, x: Value) -> Value:
@@ -95,14 +128,14 @@ def expm1(b: Builder, x: Value) -> Value:
 
 
 def tanh(b: Builder, x: Value) -> Value:
-    biased, p = _split_exp(b, b.min(10.0, abs(x)) * 2)
+    biased, p = _split_exp(b, b.min(_FORMATS[x.dtype].flat, abs(x)) * 2)
     scale = _power_of_two(b, biased)
     grown = b.fma(scale, p, scale - 1)
     return _with_sign(b, grown / (grown + 2), x)
 
 
 def sigmoid(b: Builder, x: Value) -> Value:
-    biased, p = _split_exp(b, b.max(-88.0, -abs(x)))
+    biased, p = _split_exp(b, b.max(-(_FORMATS[x.dtype].bias // LOG2_E), -abs(x)))
     scale = _power_of_two(b, biased)
     small = b.fma(p, scale, scale)
     return b.select(x > 0, 1, small) / (small + 1)

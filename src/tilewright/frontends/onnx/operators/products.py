@@ -40,31 +40,37 @@ def gemm(b: Builder, node: OnnxNode) -> Node:
 
 
 def _eliminate(b: Builder, k: Size, x: Node, determinant: Node) -> list[Node]:
-    """One step of Gauss-Jordan elimination with row pivoting, which clears column `k`."""
-    rows = x.rank - 2
-    row = b.iota((x.shape[rows], 1), 0)
-    candidates = b.select(b.apply(fn.LT, row, k), -1, b.apply(fn.ABS, b.slice(x, -1, k, 1)))
-    best = b.unsqueeze(position_of(b, Combiner.MAXIMUM, candidates, rows), [rows])
-    is_pivot = b.apply(fn.EQ, row, k)
-    source = b.select(is_pivot, best, b.select(b.apply(fn.EQ, row, best), k, row))
-    x = b.gather(x, b.indices_along(b.broadcast(source, x.shape), rows))
-    top = b.slice(x, rows, k, 1)
-    pivot = b.slice(top, -1, k, 1)
-    top = b.div(top, pivot)
-    cleared = b.select(is_pivot, top, b.sub(x, b.mul(b.slice(x, -1, k, 1), top)))
+    """One step of Gauss-Jordan elimination, which clears row `k`.
+
+    It works on columns, so that the search for a pivot reads neighbours in memory.
+    """
+    row, column = b.slice(x, -2, k, 1), b.iota(x.shape[-1:], 0)
+    candidates = b.select(b.apply(fn.LT, column, k), -1, b.apply(fn.ABS, row))
+    best = b.unsqueeze(position_of(b, Combiner.MAXIMUM, candidates, x.rank - 1), [-1])
+
+    def best_column(x: Node) -> Node:
+        return b.gather(x, b.indices_along(b.broadcast(best, (*x.shape[:-1], 1)), -1))
+
+    def swapped(x: Node) -> Node:
+        return b.select(b.apply(fn.EQ, column, best), b.slice(x, -1, k, 1), x)
+
+    pivot = best_column(row)
+    factors = b.div(best_column(x), pivot)
+    cleared = b.sub(swapped(x), b.mul(factors, swapped(row)))
+    cleared = b.select(b.apply(fn.EQ, column, k), factors, cleared)
     signed = b.select(b.apply(fn.EQ, best, k), pivot, b.apply(fn.NEG, pivot))
     # After a pivot of 0, the rest of the matrix is not finite.
     return [cleared, b.select(b.apply(fn.EQ, determinant, 0), 0, b.mul(determinant, signed))]
 
 
 def _solve(b: Builder, x: Node, inverts: bool) -> list[Node]:
-    """The reduced matrices, with their inverses beside them if asked, and the determinants."""
+    """The reduced matrices, with their inverses below them if asked, and the determinants."""
     expect(x.rank >= 2, f"{x.type} does not hold matrices")
     *batch, _, size = x.shape
     x = b.cast(b.conform(x, (*batch, size, size)), working_type(x.dtype))
     if inverts:
         identity = b.apply(fn.EQ, b.iota(x.shape, -1), b.iota(x.shape, -2))
-        x = b.concat([x, b.cast(identity, x.dtype)], -1)
+        x = b.concat([x, b.cast(identity, x.dtype)], -2)
     state = [x, b.full((*batch, 1, 1), 1, x.dtype)]
     if not isinstance(size, int) or size > _MOST_UNROLLED:
         return loop(b, size, state, lambda b, k, state: Trip(_eliminate(b, k, *state)))
@@ -81,4 +87,4 @@ def determinant(b: Builder, node: OnnxNode) -> Node:
 @operator("Inverse", domain="com.microsoft")
 def inverse(b: Builder, node: OnnxNode) -> Node:
     reduced, size = _solve(b, node[0], inverts=True)[0], node[0].shape[-1]
-    return b.cast(b.slice(reduced, -1, size, size), node[0].dtype)
+    return b.cast(b.slice(reduced, -2, size, size), node[0].dtype)

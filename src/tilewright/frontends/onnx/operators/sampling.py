@@ -53,11 +53,17 @@ def _zero_outside(b: Builder, tap: _Tap, size: Size) -> _Tap:
     return _Tap(index, b.select(b.apply(fn.EQ, index, tap.position), tap.weight, 0))
 
 
-def _terms(b: Builder, x: Node, leading: Sequence[Node], axes: Sequence[list[_Tap]]) -> list[Node]:
-    """The weighted elements that add up to each sample. `leading` indexes the other axes."""
+def _terms(
+    b: Builder,
+    x: Node,
+    leading: Sequence[Node],
+    axes: Sequence[list[_Tap]],
+    trailing: Sequence[Node] = (),
+) -> list[Node]:
+    """The weighted elements that add up to each sample. Two lists index the other axes."""
     terms = []
     for corner in itertools.product(*axes):
-        values = b.gather(x, [*leading, *(tap.position for tap in corner)])
+        values = b.gather(x, [*leading, *(tap.position for tap in corner), *trailing])
         terms.append(weighted(b, values, reduce(b.mul, (tap.weight for tap in corner))))
     return terms
 
@@ -213,28 +219,42 @@ def max_roi_pool(b: Builder, node: OnnxNode) -> Node:
 
 @operator("DeformConv")
 def deform_conv(b: Builder, node: OnnxNode) -> Node:
-    """Samples `[n, offset group, channel, tap, *counts]`, and multiplies that by the weights."""
+    """Samples `[n, *counts, tap, offset group, channel]`, and multiplies that by the weights.
+
+    With the channels last, each sample is a run of neighbours in memory.
+    """
     x, w, dtype = node[0], node[1], working_type(node[0].dtype)
     groups, parts = node.integer("group", 1), node.integer("offset_group", 1)
     along = slides(node, x.shape[2:], w.shape[2:])
     (n, channels), taps, counts = x.shape[:2], product(w.shape[2:]), [s.count() for s in along]
-    shape = (n, parts, channels // parts, taps, *counts)
-    offsets = b.conform(b.cast(node[2], dtype), (n, parts * taps * len(along), *counts))
-    offsets = b.reshape(offsets, (n, parts, 1, taps, len(along), *counts))
-    axes = []
+    shape = (n, *counts, taps, parts, channels // parts)
+
+    def for_each_sample(given: Node, values: int) -> Node:
+        given = b.conform(b.cast(given, dtype), (n, parts * taps * values, *counts))
+        split = b.reshape(channels_last(b, given), (n, *counts, parts, taps, values))
+        return b.move_axis(split, -2, -3)
+
+    offsets, axes = for_each_sample(node[2], len(along)), []
     for i, s in enumerate(along):
-        tap = b.div(_positions(b, len(shape), 3, taps), product(w.shape[3 + i :]))
+        tap = b.div(_positions(b, len(shape), len(shape) - 3, taps), product(w.shape[3 + i :]))
         regular = b.add(
             b.mul(b.apply(fn.REM, tap, s.window), s.dilation),
-            b.sub(b.mul(_positions(b, len(shape), 4 + i, counts[i]), s.stride), s.before),
+            b.sub(b.mul(_positions(b, len(shape), 1 + i, counts[i]), s.stride), s.before),
         )
-        at = b.add(b.cast(regular, dtype), b.index(offsets, 4, i))
+        at = b.add(b.cast(regular, dtype), b.slice(offsets, -1, i, 1))
         axes.append([_zero_outside(b, tap, s.size) for tap in _taps(b, "linear", at)])
-    image = b.reshape(x, (*shape[:3], *x.shape[2:]))
-    samples = reduce(b.add, _terms(b, image, [b.iota(shape, i) for i in range(3)], axes))
+    image = b.reshape(channels_last(b, x), (n, *x.shape[2:], *shape[-2:]))
+    trailing = [b.iota(shape, i) for i in (-2, -1)]
+    samples = reduce(b.add, _terms(b, image, [b.iota(shape, 0)], axes, trailing))
     if mask := node.optional(4):
-        samples = b.mul(samples, b.reshape(b.cast(mask, dtype), (n, parts, 1, taps, *counts)))
-    columns = b.reshape(samples, (n, groups, w.shape[1] * taps, product(counts)))
-    y = b.matmul(b.reshape(w, (groups, w.shape[0] // groups, w.shape[1] * taps)), columns, dtype)
-    y = channels_last(b, b.reshape(y, (n, w.shape[0], *counts)))
+        samples = b.mul(samples, for_each_sample(mask, 1))
+    pixels, depth, outputs = n * product(counts), taps * w.shape[1], w.shape[0] // groups
+    patches = b.move_axis(b.reshape(samples, (pixels, taps, groups, w.shape[1])), 2, 0)
+    filters = b.transpose(b.reshape(w, (groups, outputs, w.shape[1], taps)), (0, 3, 2, 1))
+    y = b.matmul(
+        b.reshape(patches, (groups, pixels, depth)),
+        b.reshape(filters, (groups, depth, outputs)),
+        dtype,
+    )
+    y = b.reshape(b.move_axis(y, 0, 1), (n, *counts, w.shape[0]))
     return channels_first(b, with_bias(b, y, node.optional(3), x.dtype))

@@ -15,6 +15,7 @@ from tilewright.ir.sizes import (
     Maximum,
     Size,
     ceil_div,
+    is_static,
     known_le,
     maximum,
     minimum,
@@ -108,21 +109,35 @@ def _abbreviated(b: Builder, size: Size) -> Size:
     return symbol
 
 
-def _extend(b: Builder, x: Node, axis: int, before: Size, after: Size, mode: str) -> Node:
-    """Pads one axis with its own elements, once negative amounts have cropped it."""
-    (size,) = natural_sizes(b, [x.shape[axis] + minimum(before, 0) + minimum(after, 0)])
-    x = b.slice(x, axis, maximum(-before, 0), size)
-    before, after = maximum(before, 0), maximum(after, 0)
-    if before == after == 0:
+def _extend(b: Builder, x: Node, before: list[Size], after: list[Size], mode: str) -> Node:
+    """Pads with its own elements, once negative amounts have cropped it."""
+    x = pad_or_crop(b, x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
+    before, after = ([maximum(n, 0) for n in side] for side in (before, after))
+    if set(before + after) <= {0}:
         return x
-    position = b.sub(b.iota([_abbreviated(b, before + size + after)], 0), before)
-    if mode == "edge":
-        position = b.clamp(position, 0, size - 1)
-    elif mode == "wrap":
-        position = b.apply(fn.REM, position, size)  # A negative index counts from the end.
-    else:
-        position = reflected(b, position, size)
-    return b.take(x, position, axis)
+
+    def sources(size: Size, first: Size, count: Size) -> Node:
+        """Where the elements of a run come from, along an axis of that size."""
+        if (first, count) == (0, size):
+            return b.iota([size], 0)
+        position = b.add(b.iota([_abbreviated(b, count)], 0), first)
+        if mode == "edge":
+            return b.clamp(position, 0, size - 1)
+        if mode == "wrap":
+            return b.apply(fn.REM, position, size)  # A negative index counts from the end.
+        return reflected(b, position, size)
+
+    def taken(*runs: Node) -> Node:
+        shape = [run.shape[0] for run in runs]
+        return b.gather(x, [b.broadcast(run, shape, [axis]) for axis, run in enumerate(runs)])
+
+    whole = [sources(n, -i, i + n + j) for i, n, j in zip(before, x.shape, after, strict=True)]
+    length, left, right = x.shape[-1], before[-1], after[-1]
+    if not is_static([left, right]):
+        return taken(*whole)
+    # The middle of a row is then a plain copy, and only its ends are gathered.
+    runs = [(-left, left)] * (left != 0) + [(0, length)] + [(length, right)] * (right != 0)
+    return b.concat([taken(*whole[:-1], sources(length, *run)) for run in runs], -1)
 
 
 @operator("Pad")
@@ -139,9 +154,7 @@ def pad(b: Builder, node: OnnxNode) -> Node:
         fill = node.optional(2)
         given = b.reshape(fill, ()) if fill and fill.type.count != 0 else node.real("value", 0)
         return pad_or_crop(b, x, before, after, given)
-    for axis in range(x.rank):
-        x = _extend(b, x, axis, before[axis], after[axis], mode)
-    return x
+    return _extend(b, x, before, after, mode)
 
 
 @operator("Trilu")
