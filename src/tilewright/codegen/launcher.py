@@ -15,6 +15,7 @@ from tilewright.codegen.context import RunContext
 from tilewright.ir.dtypes import I64
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Expr
+from tilewright.kernels.blocks import THREADS, team_for
 from tilewright.kernels.launches import Header, Launch
 from tilewright.kernels.routines import Argument, Frame, Routine, Word
 from tilewright.records import record
@@ -22,9 +23,6 @@ from tilewright.runtime.abi import Context, Status
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, STATUS, Type, Value
-
-CYCLES_PER_THREAD = 3000
-"""Less work than this takes a second thread longer to pick up than to do."""
 
 SECOND_LAUNCH_SHARE = 128
 """About so many times less work is left for a second launch."""
@@ -67,19 +65,19 @@ class Start(Routine):
         tasks, second_tasks, rounds, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
         given = b.offset(words, _AMOUNTS, I64)
         parallel_for = b.load(POINTER, b.offset(context, Context.parallel_for.offset))
-        most = b.load(INDEX, b.offset(context, Context.threads.offset))
+        b.sizes[THREADS] = b.load(INDEX, b.offset(context, Context.threads.offset))
 
-        def run(number: Value, count: Value, per_thread: int) -> None:
+        def run(number: Value, count: Value, work: Value) -> None:
             b.store(number, b.offset(given, Header.ROUND.value, I64))
-            task, threads = word(given, len(Header), POINTER), b.max(cycles / per_thread, 1)
-            values = [context, task, given, count * b.min(elements, 1), b.min(most, threads)]
+            task, threads = word(given, len(Header), POINTER), b.size(team_for(b.name(work)))
+            values = [context, task, given, count * b.min(elements, 1), threads]
             (status,) = b.call(parallel_for, values, STATUS)
             b.return_if(b.compare("ne", status, Status.OK), status)
 
         with b.loop(0, rounds) as number:
-            run(number, tasks, CYCLES_PER_THREAD)
+            run(number, tasks, cycles)
         with b.when(second_tasks > 0):
-            run(rounds, second_tasks, CYCLES_PER_THREAD * SECOND_LAUNCH_SHARE)
+            run(rounds, second_tasks, cycles / SECOND_LAUNCH_SHARE)
         return b.constant(Status.OK, STATUS)
 
 
