@@ -8,6 +8,7 @@ import pytest
 from tests.native import RUNNABLE, kinds_of, lowered
 from tests.passes.raising.support import missed, raised
 from tests.support import assert_close, program_of, random_inputs
+from tilewright.errors import InputError
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Softmax
@@ -26,6 +27,15 @@ def round_trip(b, x, scale=1 / 255, zero=0, dtype=U8):
     scale = b.full(ones, scale, F32) if isinstance(scale, float) else b.reshape(scale, ones)
     parameters = scale, b.full(ones, zero, dtype)
     return b.emit(Dequantize(), b.emit(Quantize(), x, *parameters), *parameters)
+
+
+def by_head(b, x, scales):
+    parameters = b.reshape(scales, (2, 1, 1)), b.constant([[[0]], [[3]]], U8)
+    return b.emit(Dequantize(), b.emit(Quantize(), x, *parameters), *parameters)
+
+
+def gain_for_each_head(b):
+    return b.apply(fn.ABS, b.input(F32, [2, 1, 1]))
 
 
 def attention(change, prepare=lambda b, x: x, on_scores=lambda b, x: x, guarded=False):
@@ -60,6 +70,8 @@ CHANGES = {
     "f8": lambda b, x: b.mul(b.cast(b.cast(b.div(x, 0.25), next(iter(MINIFLOATS))), F32), 0.25),
     "scale from an input": lambda b, x: round_trip(b, x, b.mul(b.input(F32, []), 0.03)),
     "through bf16": lambda b, x: b.cast(b.cast(round_trip(b, x, 0.03), BF16), F32),
+    "root of a gain": lambda b, x: b.apply(fn.SQRT, b.mul(x, gain_for_each_head(b))),
+    "scale for each head": lambda b, x: by_head(b, x, b.constant([0.01, 0.03], F32)),
     "zero becomes more": lambda b, x: b.add(x, 0.125),
     "silu": lambda b, x: b.mul(x, b.apply(fn.SIGMOID, x)),
 }
@@ -74,6 +86,44 @@ def test_one_kernel_computes_what_the_graph_says(change, target):
     for sizes in [(3, 0, 0), (5, 0, 0), (1, 1, 0), (2, 37, 5), (7, 16, 0), (67, 300, 170)]:
         inputs = with_exact_scores(program, *sizes)
         assert_close(model.run(inputs)["y0"], interpret(program, inputs)["y0"])
+
+
+SCORE_CHANGES = {
+    "ties": lambda b, x: round_trip(b, b.div(x, 3), 2 / 3, 128),
+    "saturating": lambda b, x: round_trip(b, x, 1 / 32, 0, I8),
+    "scale for each head": lambda b, x: by_head(b, x, b.constant([2, 0.7], F32)),
+}
+
+
+@pytest.mark.parametrize("change", [lambda b, x: x, round_trip], ids=["plain", "quantised"])
+@pytest.mark.parametrize("on_scores", SCORE_CHANGES)
+def test_quantised_scores(on_scores, change):
+    """A masked score saturates, so its key keeps some weight."""
+    program = attention(change, on_scores=SCORE_CHANGES[on_scores])
+    model = compiled(program)
+    for sizes in [(1, 1, 0), (2, 37, 5), (7, 16, 0), (67, 300, 170)]:
+        inputs = with_exact_scores(program, *sizes)
+        assert_close(model.run(inputs)["y0"], interpret(program, inputs)["y0"])
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_operands_with_their_own_names_for_every_size(masked):
+    """Any of them may turn out to be 1, and stretch."""
+    b = Builder()
+    q, k, v = (b.input(F32, [*(Symbol(x + name) for x in "bhl"), 8]) for name in "qkv")
+    scores = b.matmul(q, b.move_axis(k, 2, 3))
+    if masked:
+        scores = b.add(scores, b.input(F32, [Symbol("bm"), 1, 1, Symbol("lm")]))
+    program = program_of(b, b.matmul(b.emit(Softmax((3,)), scores), v))
+    model = compiled(program)
+    whole = {"bq": 2, "bk": 2, "bv": 2, "bm": 2, "hq": 3, "hk": 3, "hv": 3, "lm": 5}
+    for ones in ["", "bq hk", "bk bv hq", "bq bk hq hk", "bq bk bm lm", "bq bk bv hv"]:
+        for queries in (1, 9):
+            sizes = whole | dict.fromkeys(ones.split(), 1)
+            inputs = random_inputs(program, **sizes, lq=queries, lk=5, lv=5)
+            assert_close(model.run(inputs)["y0"], interpret(program, inputs)["y0"])
+    with pytest.raises(InputError, match="do not broadcast"):
+        model.run(random_inputs(program, **whole | {"bv": 3}, lq=9, lk=5, lv=5))
 
 
 @pytest.mark.parametrize("queries", [1, 9])
@@ -124,7 +174,8 @@ def by_own_maximum(b, x):
         ({"change": lambda b, x: b.mul(x, b.input(F32, [K]))}, "more than scalars"),
         ({"change": by_own_maximum}, "more than scalars"),
         ({"change": round_trip, "prepare": round_trip}, "int8"),
-        ({"change": round_trip, "on_scores": round_trip}, "scores are quantised"),
+        ({"change": lambda b, x: x, "on_scores": round_trip, "prepare": round_trip}, "int8"),
+        ({"change": lambda b, x: x, "on_scores": by_own_maximum}, "other scores"),
     ],
 )
 def test_near_misses(options, reason):

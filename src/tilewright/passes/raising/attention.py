@@ -12,11 +12,10 @@ from tilewright.ir.composites import Attention, Softmax
 from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import coordinate, regroup
-from tilewright.ir.quantization import Dequantize
+from tilewright.ir.quantization import Quantize
 from tilewright.ir.quantized_products import multiplies_integers
 from tilewright.ir.sizes import Size, product, symbols_in
 from tilewright.passes.raising.frames import (
-    LAYOUTS,
     MOST_DIGITS,
     REACH,
     CoordinateFrame,
@@ -24,12 +23,9 @@ from tilewright.passes.raising.frames import (
     arranged,
 )
 from tilewright.passes.raising.guards import guarded_softmax
-from tilewright.passes.raising.probabilities import reweighing, with_quantization_spelled_out
+from tilewright.passes.raising.probabilities import reweighing
 from tilewright.passes.raising.scores import Score
 from tilewright.passes.raising.search import NearMissError, raises
-from tilewright.rewrite.patterns import behind, op
-
-_DEQUANTIZED = behind((ops.Cast, *LAYOUTS), op(Dequantize))
 
 
 def _swapped(b: Builder, x: Node) -> Node:
@@ -89,12 +85,12 @@ def _attend(
     b: Builder, root: Node, anchor: Node, axes: tuple[int, ...], weights: Node, v: Node
 ) -> Node | None:
     """`weights @ v` as an attention."""
-    frame = CoordinateFrame(with_quantization_spelled_out(b, weights, anchor), keep_casts=True)
+    frame = CoordinateFrame(weights, keep_casts=True)
     softmax = frame.find(anchor)
     if softmax is None:
         return None
     scores = CoordinateFrame(frame.viewed_like(b, softmax, anchor.operands[0]), keep_casts=True)
-    parts = scores.parts(scores.top)
+    parts = list(scores.parts(scores.top))
     products = [x for x in parts if isinstance(x.node.op, ops.MatMul) and x.node.dtype in FLOATS]
     if not products:
         return None
@@ -108,16 +104,19 @@ def _attend(
         dependent = _dependents(b.graph, first.node, root, rows)
         if dependent is None or dependent.issuperset(root.operands):
             continue
-        score = Score(b, scores, first)
+        is_quantized = any(x.node in dependent and isinstance(x.node.op, Quantize) for x in parts)
+        score = Score(b, scores, first, is_quantized)
         operands = _queries_and_keys(b, score)
         if operands is None:
             problem = "the scores are not one product of queries and keys for each batch item"
             continue
         function = score.finish(dependent)
-        if guarded and guarded[0] == softmax:
-            return b.emit(Attention(function, root.dtype, guarded[1]), *operands, v, *score.extras)
-        if multiplies_integers(b, first.node) or multiplies_integers(b, root):
+        is_plain = guarded is not None and guarded[0] == softmax
+        has_bytes = multiplies_integers(b, first.node) or multiplies_integers(b, root)
+        if has_bytes and (is_quantized or not is_plain):
             raise NearMissError("not an attention: its quantised products are faster in int8")
+        if guarded and is_plain:
+            return b.emit(Attention(function, root.dtype, guarded[1]), *operands, v, *score.extras)
         guard, reweigh, parameters = reweighing(b, frame, softmax, dependent)
         attention = Attention(function, root.dtype, guard, reweigh)
         return b.emit(attention, *operands, v, *score.extras, *parameters)
@@ -162,6 +161,4 @@ def attention(b: Builder, root: Node, anchor: Node, op: Softmax) -> Node | None:
         return new
     if new := _attend_by_heads(b, root, anchor, op.axes, _swapped(b, right), _swapped(b, left)):
         return _swapped(b, new)
-    if _DEQUANTIZED.fits(anchor.operands[0]):
-        raise NearMissError("not an attention: the scores are quantised before the softmax")
     return None

@@ -16,8 +16,16 @@ from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
-from tilewright.ir.indexing import Index, coordinates, flatten, regroup, without_remainders
-from tilewright.ir.sizes import Shape, Size, product, symbols_in
+from tilewright.ir.indexing import (
+    Index,
+    coordinates,
+    flatten,
+    regroup,
+    split_linear,
+    without_remainders,
+)
+from tilewright.ir.quantization import Dequantize, Quantize
+from tilewright.ir.sizes import Shape, Size, bounds, product, symbols_in
 from tilewright.passes.simplify.arithmetic import holds_exactly
 
 MOST_DIGITS = 4
@@ -79,7 +87,9 @@ def is_incidental_cast(node: Node) -> bool:
 
 
 class CoordinateFrame:
-    """The elements behind `root`. With `keep_casts`, every cast is an element of its own."""
+    """The elements behind `root`. With `keep_casts`, every cast is an element of its own, and a
+    quantisation is one more pointwise op.
+    """
 
     def __init__(self, root: Node, keep_casts: bool = False) -> None:
         self.root = root
@@ -104,9 +114,18 @@ class CoordinateFrame:
     def _step(self, element: Element) -> list[tuple[Element, Route]]:
         if element not in self._steps:
             node, at = element
-            operands = node.operands if isinstance(node.op, ops.Pointwise) else ()
-            self._steps[element] = [self._resolve(x, at) for x in operands]
+            is_scaled = self.keep_casts and isinstance(node.op, Quantize | Dequantize)
+            operands = node.operands if is_scaled or isinstance(node.op, ops.Pointwise) else ()
+            self._steps[element] = [self._spread(x, at, node.shape) for x in operands]
         return self._steps[element]
+
+    def _spread(self, node: Node, at: Index, shape: Shape) -> tuple[Element, Route]:
+        """A scale or a zero point is broadcast without a node that says so."""
+        if node.shape == shape:
+            return self._resolve(node, at)
+        view = ops.Broadcast(shape, tuple(range(node.rank)))
+        element, route = self._resolve(node, view.source_index(at, node.shape))
+        return element, (view, *route)
 
     def operands(self, element: Element) -> list[Element]:
         """The operands of a pointwise op. Any other op has none."""
@@ -170,12 +189,20 @@ def _slowest_first(entry: Size, axes: Sequence[Size], shape: Shape) -> Sequence[
     return used
 
 
+def _unstretched(entry: Size, axes: Sequence[Size]) -> Size:
+    """`i` for the index of an axis that is `i`, or 0 if its size turns out to be 1."""
+    used = [c for c in axes if c in symbols_in([entry])]
+    base, factor = (len(used) == 1 and split_linear(entry, used[0])) or (entry, 0)
+    return used[0] if used and base == 0 and bounds(factor)[1] <= 1 else entry
+
+
 def arranged(b: Builder, element: Element, axes: Sequence[Size], shape: Shape) -> Node | None:
     """A view of `shape`, whose coordinates are `axes`, that holds `element`, if there is one."""
-    node, at = element
+    node, at = element.node, tuple(_unstretched(entry, axes) for entry in element.at)
+    stretched = {c: n for c, old, n in zip(at, element.at, node.shape, strict=True) if c != old}
     used = [axis for entry in at for axis in _slowest_first(entry, axes, shape)]
     order = list(dict.fromkeys(used))
-    sizes = tuple(shape[axis] for axis in order)
+    sizes = tuple(stretched.get(axes[axis], shape[axis]) for axis in order)
     offset = flatten(tuple(axes[axis] for axis in order), sizes)
     if product(sizes) != node.type.count or without_remainders(flatten(at, node.shape)) != offset:
         return None

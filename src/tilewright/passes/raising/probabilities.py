@@ -3,37 +3,18 @@
 Every op is copied as it stands, since a quantisation turns the least error into a whole step.
 """
 
-from functools import cache
-from itertools import islice
 
 from tilewright.ir import functions as fn
-from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Zeroing
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.quantization import Dequantize, Quantize
-from tilewright.passes.raising.frames import REACH, CoordinateFrame, Element
+from tilewright.ir.sizes import symbols_in
+from tilewright.passes.raising.frames import REACH, CoordinateFrame, Element, arranged
 from tilewright.passes.raising.guards import guarded_softmax
 from tilewright.passes.raising.scores import emit_primitives
-from tilewright.passes.raising.search import ONE_TO_ONE, NearMissError, downstream
+from tilewright.passes.raising.search import NearMissError
 from tilewright.rewrite.patterns import applies
-
-
-def with_quantization_spelled_out(b: Builder, weights: Node, softmax: Node) -> Node:
-    """`weights`, with each quantisation after `softmax` as ops that a frame can read."""
-    following = set(islice(downstream(softmax), REACH))
-
-    @cache
-    def spelled(node: Node) -> Node:
-        if node not in following or not isinstance(node.op, ONE_TO_ONE):
-            return node
-        operands = map(spelled, node.operands)
-        if isinstance(node.op, Quantize | Dequantize):
-            return node.op.decompose(b, *operands)
-        return b.emit(node.op, *operands)
-
-    return spelled(weights)
 
 
 def _guarded(b: Builder, frame: CoordinateFrame, softmax: Element) -> tuple[Element, Zeroing]:
@@ -45,6 +26,13 @@ def _guarded(b: Builder, frame: CoordinateFrame, softmax: Element) -> tuple[Elem
             if found and found[0] == softmax:
                 return part, found[1]
     return softmax, Zeroing.NONE
+
+
+def _for_each_head(b: Builder, frame: CoordinateFrame, element: Element) -> Node | None:
+    """As `[*batch, 1, 1]`, if it is the same for all queries and keys."""
+    if not symbols_in(element.at).isdisjoint(frame.coordinates[-2:]):
+        return None
+    return arranged(b, element, (*frame.coordinates[:-2], 0, 0), (*frame.root.shape[:-2], 1, 1))
 
 
 def reweighing(
@@ -64,12 +52,11 @@ def reweighing(
             return values[element]
         if (value := scalar_of(node)) is not None:
             values[element] = b.constant(value, node.dtype)
-        elif isinstance(node.op, ops.Pointwise) and reach:
+        elif frame.operands(element) and reach:
             operands = [copy(x, reach - 1) for x in frame.operands(element)]
             values[element] = emit_primitives(b, node.op, *operands)
-        elif node.type.count == 1 and node not in dependent and reach:
-            shape = (*frame.root.shape[:-2], 1, 1)
-            parameters.append(outer.broadcast(outer.reshape(node, ()), shape))
+        elif node not in dependent and (parameter := _for_each_head(outer, frame, element)):
+            parameters.append(parameter)
             values[element] = b.input(node.dtype, ())
         else:
             raise NearMissError("not an attention: the probabilities change by more than scalars")

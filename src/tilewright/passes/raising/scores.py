@@ -26,10 +26,15 @@ def emit_primitives(b: Builder, op: Op, *operands: Node) -> Node:
 
 
 class Score:
-    """A scalar function of one element of the product, and the extra tensors that it reads."""
+    """A scalar function of one element of the product, and the extra tensors that it reads.
 
-    def __init__(self, b: Builder, frame: CoordinateFrame, product: Element) -> None:
-        self.outer, self.frame, self.product = b, frame, product
+    One that `is_quantized` keeps its arithmetic as written, as the least error could be a step.
+    """
+
+    def __init__(
+        self, b: Builder, frame: CoordinateFrame, product: Element, is_quantized: bool
+    ) -> None:
+        self.outer, self.frame, self.product, self.is_quantized = b, frame, product, is_quantized
         self.scale = 1.0
         self.factors: list[tuple[fn.Function, Node]] = []
         """Scalars known only during the run, by which the product is multiplied or divided."""
@@ -38,6 +43,8 @@ class Score:
 
     def absorb_factors(self, x: Node) -> Node:
         """Takes over the scalar factors of an operand of the product, and returns the rest."""
+        if self.is_quantized:
+            return x
         if isinstance(x.op, LAYOUTS) or widens(x):
             return self.outer.emit(x.op, self.absorb_factors(x.operands[0]))
         found = _SCALED.match(x) if self.outer.graph.use_count(x) == 1 else None
@@ -76,7 +83,7 @@ class Score:
             if element not in values:
                 node = element.node
                 if node in dependent:
-                    if not isinstance(node.op, ops.Pointwise):
+                    if not self.frame.operands(element):
                         raise NearMissError("not an attention: a score depends on other scores")
                     values[element] = self._emit(node.op, *map(copy, self.frame.operands(element)))
                 elif (value := scalar_of(node)) is not None:
@@ -90,7 +97,7 @@ class Score:
     def _emit(self, op: Op, *operands: Node) -> Node:
         """A division by a constant becomes a multiplication, unless that would round coarsely."""
         divisor = scalar_of(operands[-1]) if op == ops.Elementwise(fn.DIV) else None
-        if isinstance(divisor, float) and _is_moderate(divisor):
+        if isinstance(divisor, float) and _is_moderate(divisor) and not self.is_quantized:
             dtype = operands[0].dtype
             reciprocal = self._b.constant(1 / divisor, dtype)
             if dtype == working_type(dtype) or scalar_of(reciprocal) == 1 / divisor:

@@ -12,6 +12,7 @@ from tilewright.ir import ops
 from tilewright.ir.axes import Order, Partners, permute
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import matching_runs
+from tilewright.passes.pack import constant_weights
 from tilewright.passes.transposes.gathers import channel_axes
 from tilewright.passes.transposes.orders import identity, is_transparent, long_order
 
@@ -40,7 +41,9 @@ def carry(node: Node, port: int, order: Order) -> Form | None:
         case ops.Gather():
             return _gather(node, port, order)
         case ops.MatMul() if order[-2:] == (node.rank - 1, node.rank - 2):
-            return Form(node.op, ((1, order), (0, order)), order)  # (a @ b)ᵀ is bᵀ @ aᵀ.
+            # (a @ b)ᵀ is bᵀ @ aᵀ. Weights stay on the right, where they are packed and narrowed.
+            is_layer = constant_weights(node.operands[1]) is not None
+            return None if is_layer else Form(node.op, ((1, order), (0, order)), order)
     axes = None if is_transparent(node) else node.axis_map()
     if axes is None or any(order[i] != i for i in range(len(order))[::-1][: axes.pinned]):
         return None

@@ -6,11 +6,13 @@ With channels last, a pixel is one plain load, and its position is checked once.
 
 from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
+from tilewright.ir.axes import permute, places
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import coordinates
 from tilewright.ir.sizes import estimate, known_le
 from tilewright.passes.context import Context
+from tilewright.passes.transposes.orders import operand_order
 from tilewright.rewrite.driver import RuleSet, apply_rules
 
 FEWEST_CHANNELS = 8
@@ -42,6 +44,15 @@ def channel_axes(gather: Node) -> tuple[int, int] | None:
     return None
 
 
+def _with_axis_last(b: Builder, x: Node, axis: int) -> Node:
+    """A broadcast stays one. The builder would fold a small iota's into a table."""
+    if not isinstance(x.op, ops.Broadcast):
+        return b.move_axis(x, axis, -1)
+    order = (*range(axis), *range(axis + 1, x.rank), axis)
+    source = b.transpose(x.operands[0], operand_order(x, order))
+    return b.broadcast(source, permute(x.shape, order), sorted(places(x.op.axes, order)))
+
+
 @rules.add
 def gather_whole_pixels(b: Builder, node: Node, op: ops.Gather) -> Node | None:
     """`x[n, :, i, j]` → `transpose(transpose(x)[n, i, j, :])`"""
@@ -53,5 +64,5 @@ def gather_whole_pixels(b: Builder, node: Node, op: ops.Gather) -> Node | None:
     if set(data.shape[channel + 1 :]) <= {1}:
         return None
     indices.append(indices.pop(channel))
-    moved = (b.move_axis(x, place, -1) for x in indices)
+    moved = (_with_axis_last(b, x, place) for x in indices)
     return b.move_axis(b.emit(op, b.move_axis(data, channel, -1), *moved), -1, place)
