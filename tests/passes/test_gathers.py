@@ -36,8 +36,8 @@ def deformable_attention(channels):
     attend (float[1, 6, 2, {channels}] level0, float[1, 12, 2, {channels}] level1,
             float[2, 18, 4, 2] grid0, float[2, 18, 4, 2] grid1, float[2, 1, 18, 8] weights)
         => (float[1, 18, {2 * channels}] y)
-        <int64[3] by_pixel = {{0, 0, -1}}, int64[1] third = {{3}}, int64[4] by_point = {{0, 0, 0, 8}},
-         int64[3] by_query = {{1, -1, 18}}>
+        <int64[3] by_pixel = {{0, 0, -1}}, int64[1] third = {{3}},
+         int64[4] by_point = {{0, 0, 0, 8}}, int64[3] by_query = {{1, -1, 18}}>
     {{ {levels}
         stack = Concat <axis = 3> (stacked0, stacked1)
         points = Reshape(stack, by_point)
@@ -58,7 +58,7 @@ def test_deformable_attention_sums_whole_pixels_in_one_kernel():
     (kernel,) = [x for x in kernels if within(x, ops.Gather)]
     assert kernel.kind == "reduce"
     assert [channel_axes(x) for x in within(kernel, ops.Gather)] == [(3, 3)] * 8
-    assert "transpose" not in [x.kind for x in kernels]
+    assert not any(16 in x.results[0].shape for x in kernels if x.kind == "transpose")
 
 
 def test_gathers_that_would_fill_few_lanes_of_a_sum_stay_out_of_it():

@@ -1,6 +1,7 @@
 """Recurrent layers as one kernel. The oracle is the interpreter, on the loop as it was written."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import tilewright as tw
@@ -147,3 +148,18 @@ def test_a_loop_that_reads_no_sequence_keeps_no_history():
 def test_onnx_layers_with_every_operand(op, attributes):
     compiled = lowered(read(layer(op, "bidirectional", **attributes)[0]))
     assert kinds_of(compiled).count("recurrent") == 2
+
+
+def test_a_cell_that_a_scan_spells_out():
+    text = """<ir_version: 10, opset_import: ["": 20]>
+    layer (float[batch, 5] first, float[steps, batch, 5] x, float[5, 5] r)
+        => (float[batch, 5] last, float[steps, batch, 5] y) {
+        last, y = Scan <num_scan_inputs = 1, body = step (h, given) => (next, shown) {
+            product = MatMul(h, r)
+            sum = Add(product, given)
+            next = Tanh(sum)
+            shown = Identity(next)
+        }> (first, x)
+    }"""
+    program = read(onnx.parser.parse_model(text))
+    assert "recurrent" in kinds_of(assert_runs_right(program, [{"steps": 3, "batch": 2}]))

@@ -3,7 +3,6 @@
 Every op is copied as it stands, since a quantisation turns the least error into a whole step.
 """
 
-
 from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Zeroing
