@@ -107,10 +107,11 @@ class Rows(NamedTuple):
     def of(b: Builder, kept: Node) -> Rows:
         """From a boolean `[items, length]`."""
         ones = b.pad(b.cast(kept, I64), (0, 1), (0, 0))
-        flat = b.reshape(ones, (ones.type.count,))
-        (count,) = b.read_sizes(b.sum(flat, [0]), signed=False)
-        offsets = b.reshape(b.emit(ops.Scan(Combiner.SUM, 0), flat), ones.shape)
-        return Rows(offsets, b.emit(ops.TruePositions(count), b.reshape(kept, (kept.type.count,))))
+        sums = b.emit(ops.Scan(Combiner.SUM, 0), b.reshape(ones, (ones.type.count,)))
+        last = b.index(b.pad(sums, [1], [0]), 0, ones.type.count)  # There may be no item.
+        (total,) = b.read_sizes(last, signed=False)
+        places = b.emit(ops.TruePositions(total), b.reshape(kept, (kept.type.count,)))
+        return Rows(b.reshape(sums, ones.shape), places)
 
     @property
     def items(self) -> Size:
