@@ -4,6 +4,7 @@ Each seed is one model. A failure is shrunk, and printed as ONNX text with its o
 """
 
 import random
+from contextlib import nullcontext
 
 import hypothesis
 import numpy as np
@@ -17,12 +18,14 @@ from tests.kernels.scaled import scaled_results
 from tests.native import beside_guard_page, lowered
 from tests.random_graphs.balls import Ball
 from tests.random_graphs.cases import cases
+from tests.random_graphs.padded import WORDS, encoders
 from tests.random_graphs.reference import Reference
 from tests.support import assert_close
 from tilewright.frontends import read
 from tilewright.ir.interpreter import interpret
 
 QUICK, SOAK = 60, 160
+QUICK_ENCODERS, SOAK_ENCODERS = 10, 26
 
 CALLS = [
     ("normal", 1, [16, 1, 7]),
@@ -117,7 +120,27 @@ def check(case, path):
         check_scaled_kernels(case)
 
 
-def check_seeds(seeds, folder, shrinks=True):
+def check_ragged(case, path):
+    """The plain run is that of the interpreter, on the graph as it was read."""
+    options = {"target": case.target, "skip_padding": case.skip_padding}
+    model = tw.compile(case.proto, threads=3, cache=False, **options)
+    model.save(path)
+    serial, plain, rng = tw.load(path, threads=1), read(case.proto), np.random.default_rng(0)
+    for n, m in (5, 19), (1, 7), (6, 70), (2, 1), (3, 150):
+        feed = case.feed(rng, n, m)
+        actual = model.run({name: beside_guard_page(x, n > 2) for name, x in feed.items()})
+        for name, expected in interpret(plain, feed).items():
+            if case.readers[name] == "hidden" and case.skips:
+                expected = np.where(feed[case.mask][..., None], expected, 0)
+            assert_close(actual[name], expected, 1e-3 if case.fill == -1e4 else 1e-4)
+        np.testing.assert_equal(serial.run(feed), actual)
+    # A word that does not exist is an error only if its token is computed.
+    feed[case.mask][:], feed[case.mask][:, 1], feed[case.ids][:, 1] = 1, 0, WORDS
+    with nullcontext() if case.skips else pytest.raises(tw.InputError, match="out of range"):
+        model.run(feed)
+
+
+def check_seeds(seeds, folder, shrinks=True, cases=cases, check=check):
     """Hypothesis only shrinks: its own draws repeat themselves, and vary with what is imported."""
 
     @hypothesis.settings(
@@ -159,3 +182,13 @@ def test_random_model(seed, tmp_path, shrinks):
 @pytest.mark.parametrize("first", range(QUICK, SOAK, 50))
 def test_many_more_random_models(first, tmp_path, shrinks):
     check_seeds(range(first, first + 50), tmp_path, shrinks)
+
+
+@pytest.mark.parametrize("seed", range(QUICK_ENCODERS))
+def test_random_padded_batches(seed, tmp_path, shrinks):
+    check_seeds([seed], tmp_path, shrinks, encoders, check_ragged)
+
+
+@pytest.mark.slow
+def test_more_random_padded_batches(tmp_path, shrinks):
+    check_seeds(range(QUICK_ENCODERS, SOAK_ENCODERS), tmp_path, shrinks, encoders, check_ragged)

@@ -37,6 +37,7 @@ def compile(
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
+    skip_padding: bool = False,
     mapped: bool = False,
     operators: Sequence[object] = (),
 ) -> Model:
@@ -52,6 +53,9 @@ def compile(
     that they feed in a stream, or is `"auto"`. Without `strict`, sizes that share a name may
     differ. A call that breaks what the code assumes gets a variant, which is compiled then.
 
+    With `skip_padding`, tokens that every attention masks are not computed even for outputs that
+    hold them, which then have zeros there.
+
     With `mapped`, the weights stay in the cache's file, where processes share them.
     `operators` are ONNX functions that define an ONNX model's custom nodes.
     """
@@ -64,6 +68,7 @@ def compile(
         outputs=outputs,
         state=state,
         strict=strict,
+        skip_padding=skip_padding,
         operators=operators,
     )
     return compile_source(source, options, threads, cache, mapped)
@@ -132,8 +137,11 @@ def compile_program(
     threads: int | None = None,
     optimize: bool = True,
     precision: Precision | None = None,
+    skip_padding: bool = False,
 ) -> Model:
     """Rewrites the program's graph in place."""
-    options = Options.checked(target=target, optimize=optimize, precision=precision)
+    options = Options.checked(
+        target=target, optimize=optimize, precision=precision, skip_padding=skip_padding
+    )
     with compiling("a graph"):
         return Model(generate(lambda: program, options, consume=False), threads)

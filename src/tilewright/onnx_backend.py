@@ -14,7 +14,17 @@ from tilewright.runtime.model import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_OPTIONS = ("target", "threads", "shapes", "optimize", "cache", "precision", "strict", "operators")
+_OPTIONS = (
+    "target",
+    "threads",
+    "shapes",
+    "optimize",
+    "cache",
+    "precision",
+    "strict",
+    "operators",
+    "skip_padding",
+)
 
 
 class _Prepared(base.BackendRep):

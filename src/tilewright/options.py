@@ -102,6 +102,7 @@ class Options:
     outputs: tuple[str, ...] | None = None
     state: StatePairs | None = None
     strict: bool = True
+    skip_padding: bool = False
     operators: tuple[Function, ...] = ()
     data_folder: str | None = None
     """Where ONNX external data lies, if not beside the model."""
@@ -125,10 +126,13 @@ class Options:
         state: object = None,
         strict: object = True,
         operators: object = (),
+        skip_padding: object = False,
     ) -> Self:
         """Refuses arguments of the wrong type, and keeps none that the caller could change."""
         if not isinstance(function, str | None):
             raise Error(f"function must be a name, not {function!r:.80}")
+        if skip_padding and not optimize:
+            raise Error("skip_padding=True needs optimize=True, which finds the attentions")
         return cls(
             checked_target(target),
             _checked_shapes(shapes),
@@ -138,6 +142,7 @@ class Options:
             _checked_outputs(outputs),
             _checked_state(state),
             bool(strict),
+            bool(skip_padding),
             operators=checked_operators(operators),
         )
 

@@ -46,6 +46,7 @@ def bench(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Times a model, or a saved .tw file, on made-up inputs."""
     from tilewright.compiler import compile_source
@@ -56,10 +57,18 @@ def bench(
     options.refuse_overwriting(model, inputs, trace)
     count = thread_count(threads)
     settings = options.settings(
-        target, shape, function, optimize, precision, only, state, operators=operators
+        target,
+        shape,
+        function,
+        optimize,
+        precision,
+        only,
+        state,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     is_saved = model.suffix == ".tw"
-    if is_saved and (precision is not None or only or state or operators):
+    if is_saved and (precision is not None or only or state or operators or skip_padding):
         raise Error(f"{model} is already compiled, so it takes no options of the compiler")
     if simulate:
         if profile or trace or vs or threads:
@@ -83,7 +92,7 @@ def bench(
     say(f"tilewright: {ours.seconds * 1e3:.3f} ms")
     for name, peer in zip(vs or (), others, strict=False):
         speed = f"Tilewright has {ours.speed_against(peer):.2f}× its speed"
-        if not (only or state):
+        if not (only or state or skip_padding):
             speed += f", and differs by {max(map(relative_error, ours.outputs, peer.outputs)):.1e}"
         say(f"{name}: {peer.seconds * 1e3:.3f} ms; {speed}")
     for full in others[len(vs or ()) :]:

@@ -50,6 +50,7 @@ def explain(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Says what was raised, which kernels run, and what was missed."""
     from tilewright.reports.explain import lower_and_report
@@ -62,7 +63,15 @@ def explain(
         raise Error("--input and --threads are for --profile")
     options.refuse_overwriting(model, inputs, html)
     settings = options.settings(
-        target, shape, function, optimize, precision, only, state, operators=operators
+        target,
+        shape,
+        function,
+        optimize,
+        precision,
+        only,
+        state,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     with working(f"Compiling {model}"):
         compiled, report = lower_and_report(*options.read_program(model, settings))
@@ -125,6 +134,9 @@ def _show(report: Report) -> None:
             for name, count in launches.items()
         ],
     )
+    for remark in report.remarks:
+        if (remark.pass_name, remark.status) == ("padding", "applied"):
+            say(f"\n{remark.message[0].upper()}{remark.message[1:]}.")
     missed = [remark for remark in report.remarks if remark.status == "missed"]
     if missed:
         say("\nMissed:")
@@ -143,6 +155,7 @@ def check(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Compares each pass, then the generated code, with the interpreter in f64.
 
@@ -151,7 +164,15 @@ def check(
     from tilewright.reports import check as checking
 
     settings = options.settings(
-        target, shape, function, optimize, precision, only, state, operators=operators
+        target,
+        shape,
+        function,
+        optimize,
+        precision,
+        only,
+        state,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     program, context = options.read_program(model, settings)
     feed = options.make_feed(program.input_specs, inputs, {})
@@ -202,6 +223,7 @@ def opt(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Prints a stage of the compiler.
 
@@ -212,7 +234,15 @@ def opt(
         print(_vector_stage(model, emit, target))
         return
     settings = options.settings(
-        target, shape, function, True, precision, only, state, operators=operators
+        target,
+        shape,
+        function,
+        True,
+        precision,
+        only,
+        state,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     if time:
         if passes or emit is not Stage.GRAPH:

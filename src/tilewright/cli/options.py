@@ -58,6 +58,9 @@ Operators = Annotated[
     list[Path] | None,
     Option(metavar="FILE", help="An ONNX function as text, or an .onnx model that holds some."),
 ]
+SkipPadding = Annotated[
+    bool, Option("--skip-padding", help="Outputs hold zeros for masked tokens, which cost nothing.")
+]
 Strict = Annotated[bool, Option(help="Without it, sizes that share a name may differ.")]
 Cache = Annotated[bool, Option(help="Use the compile cache.")]
 Inputs = Annotated[
@@ -122,6 +125,7 @@ def settings(
     strict: bool = True,
     *,
     operators: list[Path] | None,
+    skip_padding: bool,
 ) -> Options:
     return Options.checked(
         target=",".join([target] if isinstance(target, str) else target).split(","),
@@ -132,6 +136,7 @@ def settings(
         outputs=only or None,
         state=parse_state(state),
         strict=strict,
+        skip_padding=skip_padding,
         operators=[x for path in operators or () for x in read_functions(path)],
     )
 

@@ -30,6 +30,7 @@ def run(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
     strict: options.Strict = True,
     cache: options.Cache = True,
     mapped: Annotated[
@@ -44,7 +45,16 @@ def run(
     options.refuse_overwriting(model, inputs, output)
     feed = options.read_arrays(inputs) if inputs else {}
     settings = options.settings(
-        target, shape, function, optimize, precision, only, state, strict, operators=operators
+        target,
+        shape,
+        function,
+        optimize,
+        precision,
+        only,
+        state,
+        strict,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     if model.suffix == ".tw":
         if settings != Options() or precision is not None:
@@ -80,6 +90,7 @@ def compile(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
     strict: options.Strict = True,
 ) -> None:
     """Compiles a model to a .tw file, or for a C program."""
@@ -92,7 +103,16 @@ def compile(
         raise Error("say where the result goes: -o FILE.tw, or --export DIR")
     names = target or "host"
     settings = options.settings(
-        names, shape, function, optimize, precision, only, state, strict, operators=operators
+        names,
+        shape,
+        function,
+        optimize,
+        precision,
+        only,
+        state,
+        strict,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     exported = c_export.paths_of(export, name) if export else []
     options.refuse_overwriting(model, None, output, *exported)

@@ -26,6 +26,7 @@ def tune(
     only: options.Only = None,
     state: options.State = None,
     operators: options.Operators = None,
+    skip_padding: options.SkipPadding = False,
     strict: options.Strict = True,
 ) -> None:
     """Finds a fast precision for each node within a budget of error, as JSON for --precision."""
@@ -35,7 +36,16 @@ def tune(
     for path in inputs:
         options.refuse_overwriting(model, path, output)
     settings = options.settings(
-        target, shape, function, optimize, None, only, state, strict, operators=operators
+        target,
+        shape,
+        function,
+        optimize,
+        None,
+        only,
+        state,
+        strict,
+        operators=operators,
+        skip_padding=skip_padding,
     )
     found = search(model, [*map(options.read_arrays, inputs)], error, settings, threads)
     text = json.dumps(found.precision, indent=2)

@@ -49,12 +49,13 @@ class Settings:
     target: Targets = "host"
     mapped: bool = False
     operators: tuple[Function, ...] = ()
+    skip_padding: bool = False
     fallback: bool = True
 
     @property
     def may_hand_over(self) -> bool:
         """ONNX Runtime would ignore the others, and so give other results."""
-        return self.fallback and self.outputs is None and not self.operators
+        return self.fallback and self.outputs is None and not (self.operators or self.skip_padding)
 
 
 @dataclass
@@ -215,6 +216,7 @@ def _model(source: Any, options: Any, settings: Settings, weights: Mapping[str, 
         outputs=settings.outputs,
         strict=False,
         operators=settings.operators,
+        skip_padding=settings.skip_padding,
     )
     checked = replace(checked, data_folder=data_folder_of(options), weights=weights)
     return compile_source(source, checked, threads, mapped=settings.mapped)

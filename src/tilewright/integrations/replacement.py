@@ -36,6 +36,7 @@ def replace_onnxruntime(
     target: Targets = "host",
     mapped: bool = False,
     operators: Sequence[object] = (),
+    skip_padding: bool = False,
     fallback: bool = True,
 ) -> None:
     """Makes every ONNX Runtime session that is opened from now on a Tilewright one.
@@ -48,6 +49,7 @@ def replace_onnxruntime(
         target=target,
         mapped=mapped,
         operators=checked_operators(operators),
+        skip_padding=skip_padding,
         fallback=fallback,
     )
     try:

@@ -96,6 +96,7 @@ class InferenceSession:
         target: Targets | None = None,
         mapped: bool | None = None,
         operators: Sequence[object] | None = None,
+        skip_padding: bool | None = None,
         fallback: bool | None = None,
         **kwargs: object,
     ) -> None:
@@ -115,10 +116,12 @@ class InferenceSession:
             "target": target,
             "mapped": mapped,
         }
-        given |= {"operators": operators, "fallback": fallback}
+        given |= {"operators": operators, "skip_padding": skip_padding, "fallback": fallback}
         chosen: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
         fixed = sorted(
-            name for name in chosen.keys() - {"mapped", "fallback"} if chosen[name] != ()
+            name
+            for name in chosen.keys() - {"mapped", "fallback"}
+            if chosen[name] not in ((), False)
         )
         if is_saved(self._model_path) and fixed:
             raise Error(f"{self._model_path} is already compiled, so it takes no {fixed[0]}")

@@ -48,4 +48,11 @@ class Context:
     def of(cls, options: Options, cache: bool = False) -> Self:
         """Of several targets, for the one that this machine would run."""
         fleet = find_fleet(options.targets)
-        return cls(preferred(fleet), options.optimize, options.precision, cache=cache, fleet=fleet)
+        return cls(
+            preferred(fleet),
+            options.optimize,
+            options.precision,
+            cache=cache,
+            skip_padding=options.skip_padding,
+            fleet=fleet,
+        )

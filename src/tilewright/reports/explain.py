@@ -63,6 +63,7 @@ def explain(
     outputs: Sequence[str] | None = None,
     state: StatePairs | None = None,
     strict: bool = True,
+    skip_padding: bool = False,
     operators: Sequence[object] = (),
 ) -> Report:
     """Says how a model is compiled for `target`, which need not be this machine."""
@@ -75,6 +76,7 @@ def explain(
         outputs=outputs,
         state=state,
         strict=strict,
+        skip_padding=skip_padding,
         operators=operators,
     )
     context = Context.of(options)

@@ -45,7 +45,17 @@ LEAST_TAIL = 1.5
 MOST_USEFUL_BITS = 14
 """A 16-bit format gives up the others so that its sums cannot overflow."""
 
-_OPTIONS = ("target", "shapes", "function", "optimize", "outputs", "state", "strict", "operators")
+_OPTIONS = (
+    "target",
+    "shapes",
+    "function",
+    "optimize",
+    "outputs",
+    "state",
+    "strict",
+    "operators",
+    "skip_padding",
+)
 
 
 @record

@@ -23,8 +23,14 @@ from tilewright.passes.slices import lift_slices
 def skip_padding(program: Program, context: Context) -> None:
     """A stream is left alone, as later calls attend to whatever it computes."""
     if program.interface.state:
+        if context.skip_padding:
+            _miss(context, (), "padding is computed, as a stream keeps all of its tokens")
         return
     masks = Masks(program.graph)
+    for reason, node in masks.refusals.items():
+        _miss(context, node.sources, f"padding is computed, as {reason}")
+    if context.skip_padding and not (masks.refusals or masks.batches()):
+        _miss(context, (), "there is no padding, as no attention has a mask that an input sets")
     for batch in masks.batches():  # An encoder and its decoder each have their own tokens.
         if _pack(program, masks, batch, context):
             simplify(program.graph, context)
@@ -33,10 +39,13 @@ def skip_padding(program: Program, context: Context) -> None:
             masks = Masks(program.graph)
 
 
+def _miss(context: Context, sources: Sources, message: str) -> None:
+    context.remarks.append(Remark("padding", "missed", sources, message))
+
+
 def _pack(program: Program, masks: Masks, batch: Batch, context: Context) -> bool:
     def miss(sources: Sources, reason: str) -> bool:
-        message = f"padding in {batch} is computed, as {reason}"
-        context.remarks.append(Remark("padding", "missed", sources, message))
+        _miss(context, sources, f"padding in {batch} is computed, as {reason}")
         return False
 
     region = Region(masks, batch, context.skip_padding)

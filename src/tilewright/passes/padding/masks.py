@@ -7,6 +7,7 @@ such key is *blind*, and its result may depend on every token of its item.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -66,6 +67,8 @@ class Masks:
             if isinstance(node.op, Attention) or not self.late.isdisjoint(graph.dependencies(node)):
                 self.late.add(node)
         self._ancestors, self._bounds = cache(_ancestors), Bounds()
+        self.refusals: dict[str, Node] = {}
+        """Each reason why a mask cannot be used, with the first attention that it holds for."""
         found = ((x, self._batch_of(x)) for x in self.nodes if isinstance(x.op, Attention))
         self._batches = {node: batch for node, batch in found if batch}
 
@@ -82,13 +85,22 @@ class Masks:
         """The items are those of an input that the mask comes from. A wrong guess packs nothing."""
         op, k, extras = node.op, node.operands[1], _extras(node)
         assert isinstance(op, Attention)
-        if op.reweigh or Side.KEYS in (op.packed or ()) or k.shape[-2] in (0, 1):
+        if Side.KEYS in (op.packed or ()) or k.shape[-2] in (0, 1):
             return None
-        inputs = self.inputs_of(*extras) if self.late.isdisjoint(extras) else ()
-        if not (inputs and op.is_monotone and self._penalties(node)):
+        if not ((inputs := self.inputs_of(*extras)) and self._penalties(node)):
+            return None
+        if refusal := self._refusal(op, extras):
+            self.refusals.setdefault(refusal, node)
             return None
         counts = [*(x.shape[0] for x in inputs if x.rank and x.shape[0] not in (0, 1)), 1]
         return next((Batch(n, k.shape[-2]) for n in counts if holds_items(node, k.shape, n)), None)
+
+    def _refusal(self, op: Attention, extras: Sequence[Node]) -> str | None:
+        if op.reweigh:
+            return "this attention changes its probabilities, so masked keys may count"
+        if not self.late.isdisjoint(extras):
+            return "this attention's mask or bias depends on an earlier attention"
+        return None if op.is_monotone else "this attention's scores are not monotone"
 
     def _penalties(self, node: Node) -> list[float]:
         """The amounts by which the mask seems to lower a score, the mildest first."""
