@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.frontends.checkpoints.blocks import FORMATS
+from tilewright.frontends.common.blocks import FORMATS
 from tilewright.frontends.common.pooling import Pool
 from tilewright.frontends.common.sliding import Slide
 from tilewright.ir import functions as fn

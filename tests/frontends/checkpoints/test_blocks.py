@@ -12,8 +12,8 @@ from tests.kernels.test_precision import IS_X86, formats_of, l2_error
 from tests.native import RUNNABLE, beside_guard_page, lowered
 from tests.support import program_of
 from tests.targets.emulators import cpus_for
-from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.weights import Matrix
+from tilewright.frontends.common import blocks
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F16, F32, F64, I64, U8
 from tilewright.ir.interpreter import interpret

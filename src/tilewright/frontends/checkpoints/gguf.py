@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
-from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.files import Files
 from tilewright.frontends.checkpoints.settings import Settings
 from tilewright.frontends.checkpoints.weights import Stored, require_within
+from tilewright.frontends.common import blocks
 from tilewright.frontends.common.errors import located
 from tilewright.ir.dtypes import BF16, F16, F32, DType
 from tilewright.ir.graph import expect

@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 
 from tilewright.errors import Error, UnsupportedError
-from tilewright.frontends.checkpoints import blocks
 from tilewright.frontends.checkpoints.files import Files
+from tilewright.frontends.common import blocks
 from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import F32, U8, Array, DType
 from tilewright.ir.formats.codings import Coding

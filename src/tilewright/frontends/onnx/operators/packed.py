@@ -8,6 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from tilewright.errors import UnsupportedError
+from tilewright.frontends.common import blocks
+from tilewright.frontends.common.blocks_in_graph import Traced, decode
 from tilewright.frontends.common.quantization import spread, unpacked
 from tilewright.frontends.common.shapes import natural_sizes, repeat
 from tilewright.frontends.onnx.files import element_type
@@ -23,7 +25,6 @@ from tilewright.ir.sizes import Size, ceil_div, product
 from tilewright.records import record
 
 E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
-_IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _BNB_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _BNB_NF4 = [
     *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
@@ -62,22 +63,13 @@ class Blocks:
 
     def fields(self, start: int, count: int, bits: int, run: int = 1) -> Node:
         """Each `run` of the bytes gives its lowest fields first, then its next ones, and so on."""
-        blocks = self.data.shape[0]
-        runs = self.b.reshape(self.bytes(start, count), (blocks, count // run, run))
-        return self.b.reshape(unpacked(self.b, runs, 1, bits), (blocks, count * 8 // bits))
+        part = Traced(self.b, self.bytes(start, count))
+        return self.b.cast(blocks.spread(part, bits, run).node, I32)
 
-    def above(self, low: Node, bits: int, high: Node) -> Node:
-        """Numbers whose lowest `bits` are stored apart from the others."""
-        return self.b.add(low, self.b.mul(high, 1 << bits))
-
-    def scaled(self, values: Node, *scales: Node, zero: Operand = 0) -> Node:
+    def scaled(self, values: Node, scales: Node, zero: Operand = 0) -> Node:
         """`(values - zero) * scales`. Fewer scales than values each serve a run of them."""
-        scale = reduce(self.b.mul, (self.b.cast(x, F32) for x in scales))
-        values = self.b.cast(self.b.sub(values, zero), F32)
-        return self.b.mul(self.stretched(scale, values), values)
-
-    def stretched(self, x: Node, like: Node) -> Node:
-        return repeat(self.b, self.b.cast(x, F32), 1, like.shape[1] // x.shape[1])
+        b, run = self.b, values.shape[1] // scales.shape[1]
+        return b.mul(repeat(b, b.cast(scales, F32), 1, run), b.cast(b.sub(values, zero), F32))
 
 
 Decoder: TypeAlias = Callable[[Builder, Blocks], Node]
@@ -89,50 +81,9 @@ class Format(NamedTuple):
     decode: Decoder
 
 
-def _five_bits(x: Blocks, start: int) -> Node:
-    return x.above(x.fields(start + 4, 16, 4, 16), 4, x.fields(start, 4, 1))
-
-
-def _with_minimum(b: Builder, x: Blocks, values: Node) -> Node:
-    return b.add(x.scaled(values, x.half(0)), b.cast(x.half(2), F32))
-
-
-def _q2_k(b: Builder, x: Blocks) -> Node:
-    values, both = x.fields(16, 64, 2, 32), x.fields(0, 16, 4, 16)
-    minima = x.scaled(b.slice(both, 1, 16, 16), x.half(82))
-    return b.sub(x.scaled(values, x.half(80), b.slice(both, 1, 0, 16)), x.stretched(minima, values))
-
-
-def _q3_k(b: Builder, x: Blocks) -> Node:
-    scales = b.sub(x.above(x.fields(96, 8, 4, 8), 4, x.fields(104, 4, 2, 4)), 32)
-    values = x.above(x.fields(32, 64, 2, 32), 2, x.fields(0, 32, 1, 32))
-    return x.scaled(values, x.half(108), scales, zero=4)
-
-
-def _with_six_bit_scales(b: Builder, x: Blocks, values: Node) -> Node:
-    """Eight scales and eight minima. The last four of each have their top bits in the first."""
-
-    def six_bits(which: int) -> Node:
-        first = b.cast(x.bytes(4 + 4 * which, 4), I32)
-        low = b.slice(x.fields(12, 4, 4, 4), 1, 4 * which, 4)
-        return b.concat([b.apply(fn.AND, first, 63), x.above(low, 4, b.div(first, 64))], 1)
-
-    minima = x.stretched(x.scaled(six_bits(1), x.half(2)), values)
-    return b.sub(x.scaled(values, x.half(0), six_bits(0)), minima)
-
-
-def _q5_k(b: Builder, x: Blocks) -> Node:
-    return _with_six_bit_scales(b, x, x.above(x.fields(48, 128, 4, 32), 4, x.fields(16, 32, 1, 32)))
-
-
-def _q6_k(b: Builder, x: Blocks) -> Node:
-    values = x.above(x.fields(0, 128, 4, 64), 4, x.fields(128, 64, 2, 32))
-    return x.scaled(values, x.half(208), x.signed(192, 16), zero=32)
-
-
-def _iq4_xs(b: Builder, x: Blocks) -> Node:
-    scales = b.sub(x.above(x.fields(4, 4, 4), 4, x.fields(2, 2, 2)), 32)
-    return x.scaled(looked_up(b, _IQ4, x.fields(8, 128, 4, 16)), x.half(0), scales)
+def _shared(format: blocks.Format) -> Format:
+    """One that checkpoints have too."""
+    return Format(format.values, format.nbytes, lambda b, x: decode(format, b, x.data))
 
 
 def _tq1_0(b: Builder, x: Blocks) -> Node:
@@ -145,11 +96,6 @@ def _tq1_0(b: Builder, x: Blocks) -> Node:
     return x.scaled(b.div(b.mul(b.concat(parts, 1), 3), 256), x.half(52), zero=1)
 
 
-def _mxfp4(b: Builder, x: Blocks) -> Node:
-    halved = looked_up(b, [2.0 ** (code - 128) for code in range(256)], x.bytes(0))
-    return x.scaled(b.mul(looked_up(b, E2M1, x.fields(1, 16, 4, 16)), 2), halved)
-
-
 def _nvfp4(b: Builder, x: Blocks) -> Node:
     exponent, mantissa = np.divmod(np.arange(256) % 128, 8)
     scales = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
@@ -159,27 +105,13 @@ def _nvfp4(b: Builder, x: Blocks) -> Node:
 
 
 GGUF = {
+    **{x.name.lower(): _shared(x) for x in blocks.FORMATS.values()},
     "q1_0": Format(128, 18, lambda b, x: x.scaled(b.mul(x.fields(2, 16, 1), 2), x.half(0), zero=1)),
     "q2_0": Format(64, 18, lambda b, x: x.scaled(x.fields(2, 16, 2), x.half(0), zero=1)),
-    "q4_0": Format(32, 18, lambda b, x: x.scaled(x.fields(2, 16, 4, 16), x.half(0), zero=8)),
-    "q4_1": Format(32, 20, lambda b, x: _with_minimum(b, x, x.fields(4, 16, 4, 16))),
-    "q5_0": Format(32, 22, lambda b, x: x.scaled(_five_bits(x, 2), x.half(0), zero=16)),
-    "q5_1": Format(32, 24, lambda b, x: _with_minimum(b, x, _five_bits(x, 4))),
-    "q8_0": Format(32, 34, lambda b, x: x.scaled(x.signed(2, 32), x.half(0))),
     "q8_1": Format(32, 36, lambda b, x: x.scaled(x.signed(4, 32), x.half(0))),
-    "q2_k": Format(256, 84, _q2_k),
-    "q3_k": Format(256, 110, _q3_k),
-    "q4_k": Format(256, 144, lambda b, x: _with_six_bit_scales(b, x, x.fields(16, 128, 4, 32))),
-    "q5_k": Format(256, 176, _q5_k),
-    "q6_k": Format(256, 210, _q6_k),
     "q8_k": Format(256, 292, lambda b, x: x.scaled(x.signed(4, 256), x.single(0))),
-    "iq4_nl": Format(
-        32, 18, lambda b, x: x.scaled(looked_up(b, _IQ4, x.fields(2, 16, 4, 16)), x.half(0))
-    ),
-    "iq4_xs": Format(256, 136, _iq4_xs),
     "tq1_0": Format(256, 54, _tq1_0),
     "tq2_0": Format(256, 66, lambda b, x: x.scaled(x.fields(0, 64, 2, 32), x.half(64), zero=1)),
-    "mxfp4": Format(32, 17, _mxfp4),
     "nvfp4": Format(64, 36, _nvfp4),
 }
 
@@ -215,9 +147,9 @@ def _decoded(
         raise UnsupportedError(f"the format {name} cannot be compiled")
     expect(data.dtype == U8 and len(shape) > 0, f"{data.type} does not hold rows of blocks")
     per_row = ceil_div(shape[-1], format.elements)
-    blocks = product(shape[:-1]) * per_row
-    b.require_equal(data.type.count, blocks * format.bytes, "it has <0> bytes, and needs <1>")
-    values = format.decode(b, Blocks(b, b.reshape(data, (blocks, format.bytes))))
+    count = product(shape[:-1]) * per_row
+    b.require_equal(data.type.count, count * format.bytes, "it has <0> bytes, and needs <1>")
+    values = format.decode(b, Blocks(b, b.reshape(data, (count, format.bytes))))
     return b.slice(b.reshape(values, (*shape[:-1], per_row * format.elements)), -1, 0, shape[-1])
 
 

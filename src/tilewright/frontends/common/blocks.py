@@ -5,7 +5,8 @@ the fields of the coding's header. `ggml-common.h` declares the layouts.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from functools import singledispatch
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from tilewright.ir.dtypes import U8, U16, U32, Array
 from tilewright.ir.formats.codings import Coding, Field
 from tilewright.records import record
 
-Parts: TypeAlias = tuple[Array, dict[str, Array]]
+Bytes: TypeAlias = Any
+"""A row for each block: NumPy's array, or the stand-in for it in `blocks_in_graph`."""
+
+Parts: TypeAlias = tuple[Bytes, dict[str, Bytes]]
 
 _VALUES_AT_ONCE = 1 << 19
 """So many keep NumPy's temporaries in the cache."""
 
-_SIGN = np.uint16(0x8000)
+_SIGN = 0x8000
 
 _SCALE, _OFFSET = (Field("d", "f16"),), (Field("m", "f16"),)
 _D, _DMIN = Field("d", "f16", shared=True), Field("dmin", "f16", shared=True)
@@ -35,7 +39,7 @@ class Format:
     nbytes: int
     """Both of one of the file's blocks."""
     coding: Coding
-    split: Callable[[Array], Parts]
+    split: Callable[[Bytes], Parts]
 
     def depth(self, raw: Array) -> int:
         return int(raw.shape[1]) // self.nbytes * self.values
@@ -57,10 +61,15 @@ class Format:
         return words
 
 
-def _spread(data: Array, bits: int, run: int) -> Array:
+@singledispatch
+def spread(data: Bytes, bits: int, run: int) -> Bytes:
     """Each `run` bytes give that many values from their lowest bits, then from the next."""
+    if bits == run == 1:
+        return np.unpackbits(data.ravel(), bitorder="little").reshape(len(data), -1)
     whole = f"V{run}"  # NumPy moves a run far faster as one element, and shifts words faster.
     runs = np.ascontiguousarray(data.view(whole)).ravel()
+    if bits == 8:
+        return runs.view(U8).reshape(len(data), -1)
     lanes = runs.view(f"u{min(data.shape[1], 8)}")
     mask = np.full(lanes.itemsize, (1 << bits) - 1, U8).view(lanes.dtype)[0]
     values = np.empty((len(runs), 8 // bits), whole)
@@ -69,80 +78,90 @@ def _spread(data: Array, bits: int, run: int) -> Array:
     return values.view(U8).reshape(len(data), -1)
 
 
-def _half(x: Array, start: int) -> Array:
+@singledispatch
+def half(x: Bytes, start: int) -> Bytes:
     return x[:, start : start + 2].view(U16)
 
 
-def _five_bits(x: Array) -> Array:
-    tops = np.unpackbits(x[:, :4].ravel(), bitorder="little").reshape(len(x), -1)
-    return np.asarray(_spread(x[:, 4:], 4, 16) | tops * np.uint8(16))
+@singledispatch
+def side_by_side(left: Bytes, right: Bytes) -> Bytes:
+    return np.hstack([left, right])
 
 
-def _q4_0(x: Array) -> Parts:
-    return _spread(x[:, 2:], 4, 16), {"d": _half(x, 0)}
+@singledispatch
+def looked_up(codes: Bytes, table: Array) -> Bytes:
+    return table[codes]
 
 
-def _q4_1(x: Array) -> Parts:
-    return _spread(x[:, 4:], 4, 16), {"d": _half(x, 0), "m": _half(x, 2)}
+def _five_bits(x: Bytes) -> Bytes:
+    return spread(x[:, 4:], 4, 16) | spread(x[:, :4], 1, 1) * 16
 
 
-def _q5_0(x: Array) -> Parts:
-    return _five_bits(x[:, 2:]), {"d": _half(x, 0)}
+def _q4_0(x: Bytes) -> Parts:
+    return spread(x[:, 2:], 4, 16), {"d": half(x, 0)}
 
 
-def _q5_1(x: Array) -> Parts:
-    return _five_bits(x[:, 4:]), {"d": _half(x, 0), "m": _half(x, 2)}
+def _q4_1(x: Bytes) -> Parts:
+    return spread(x[:, 4:], 4, 16), {"d": half(x, 0), "m": half(x, 2)}
 
 
-def _q8_0(x: Array) -> Parts:
-    return np.ascontiguousarray(x[:, 2:].view("V32")).view(U8) ^ 0x80, {"d": _half(x, 0)}
+def _q5_0(x: Bytes) -> Parts:
+    return _five_bits(x[:, 2:]), {"d": half(x, 0)}
 
 
-def _q2_k(x: Array) -> Parts:
-    halves = {"d": _half(x, 80), "dmin": _half(x, 82) ^ _SIGN}
-    return _spread(x[:, 16:80], 2, 32), {**halves, "s": x[:, :16] & 15, "n": x[:, :16] >> 4}
+def _q5_1(x: Bytes) -> Parts:
+    return _five_bits(x[:, 4:]), {"d": half(x, 0), "m": half(x, 2)}
 
 
-def _q3_k(x: Array) -> Parts:
-    codes = _spread(x[:, 32:96], 2, 32) | _spread(x[:, :32], 1, 32) * np.uint8(4)
-    scales = _spread(x[:, 96:104], 4, 8) | _spread(x[:, 104:108], 2, 4) << 4
-    return codes, {"d": _half(x, 108), "s": scales - np.uint8(32)}
+def _q8_0(x: Bytes) -> Parts:
+    return spread(x[:, 2:], 8, 32) ^ 0x80, {"d": half(x, 0)}
 
 
-def _six_bit_header(x: Array) -> dict[str, Array]:
+def _q2_k(x: Bytes) -> Parts:
+    halves = {"d": half(x, 80), "dmin": half(x, 82) ^ _SIGN}
+    return spread(x[:, 16:80], 2, 32), {**halves, "s": x[:, :16] & 15, "n": x[:, :16] >> 4}
+
+
+def _q3_k(x: Bytes) -> Parts:
+    codes = spread(x[:, 32:96], 2, 32) | spread(x[:, :32], 1, 32) * 4
+    scales = spread(x[:, 96:104], 4, 8) | spread(x[:, 104:108], 2, 4) << 4
+    return codes, {"d": half(x, 108), "s": scales - 32}
+
+
+def _six_bit_header(x: Bytes) -> dict[str, Bytes]:
     """Four bytes each hold the first scales and minima, and atop them two bits of the others."""
     scales, minima, rest = (x[:, at : at + 4] for at in (4, 8, 12))
     return {
-        "d": _half(x, 0),
-        "dmin": _half(x, 2) ^ _SIGN,
-        "s": np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
-        "n": np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4]),
+        "d": half(x, 0),
+        "dmin": half(x, 2) ^ _SIGN,
+        "s": side_by_side(scales & 63, rest & 15 | scales >> 6 << 4),
+        "n": side_by_side(minima & 63, rest >> 4 | minima >> 6 << 4),
     }
 
 
-def _q4_k(x: Array) -> Parts:
-    return _spread(x[:, 16:], 4, 32), _six_bit_header(x)
+def _q4_k(x: Bytes) -> Parts:
+    return spread(x[:, 16:], 4, 32), _six_bit_header(x)
 
 
-def _q5_k(x: Array) -> Parts:
-    codes = _spread(x[:, 48:], 4, 32) | _spread(x[:, 16:48], 1, 32) * np.uint8(16)
+def _q5_k(x: Bytes) -> Parts:
+    codes = spread(x[:, 48:], 4, 32) | spread(x[:, 16:48], 1, 32) * 16
     return codes, _six_bit_header(x)
 
 
-def _q6_k(x: Array) -> Parts:
-    codes = _spread(x[:, :128], 4, 64) | _spread(x[:, 128:192], 2, 32) * np.uint8(16)
-    return codes, {"d": _half(x, 208), "s": x[:, 192:208]}
+def _q6_k(x: Bytes) -> Parts:
+    codes = spread(x[:, :128], 4, 64) | spread(x[:, 128:192], 2, 32) * 16
+    return codes, {"d": half(x, 208), "s": x[:, 192:208]}
 
 
-def _iq4_xs(x: Array) -> Parts:
-    scales = _spread(x[:, 4:8], 4, 1) | _spread(x[:, 2:4], 2, 1) << 4
-    return _spread(x[:, 8:], 4, 16), {"d": _half(x, 0), "s": scales - np.uint8(32)}
+def _iq4_xs(x: Bytes) -> Parts:
+    scales = spread(x[:, 4:8], 4, 1) | spread(x[:, 2:4], 2, 1) << 4
+    return spread(x[:, 8:], 4, 16), {"d": half(x, 0), "s": scales - 32}
 
 
-def _mxfp4(x: Array) -> Parts:
+def _mxfp4(x: Bytes) -> Parts:
     """The scale is 2 to the power of a byte less 128, which a bf16 holds for every byte."""
     powers = np.ldexp(np.float32(1), np.arange(-128, 128, dtype=np.int32)).view(U32) >> 16
-    return _spread(x[:, 1:], 4, 16), {"e": powers[x[:, 0]]}
+    return spread(x[:, 1:], 4, 16), {"e": looked_up(x[:, :1], powers.astype(U16))}
 
 
 _Q2_K = Coding(2, 16, 16, (_D, Field("s", "u4")), (_DMIN, Field("n", "u4")))
