@@ -8,10 +8,12 @@ import llvmlite.binding as llvm
 from tilewright.codegen.machine import emit_object, llvm_features
 from tilewright.errors import Error, UnsupportedError
 from tilewright.pipeline import Compiled
+from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import Chunk, write_atomically
 from tilewright.runtime.sharing import joined
-from tilewright.runtimegen.machine import optimized
+from tilewright.runtimegen.machine import object_code, optimized
 from tilewright.shipping import interface
+from tilewright.shipping.elf import join_objects
 
 
 def paths_of(folder: Path, name: str) -> list[Path]:
@@ -27,12 +29,38 @@ def export(compiled: Compiled | list[Compiled], folder: Path, name: str) -> list
     interface.check_name(name)
     each = compiled if isinstance(compiled, list) else [compiled]
     executable = joined(x.executable for x in each)
+    runtime, entries = _runtime(executable, name)
+    code = emit_object([runtime, *map(_module, each, entries)], each[-1].target)
+    return _write(executable, code, folder, name)
+
+
+def export_code(executable: Executable, folder: Path, name: str) -> list[Path]:
+    """The same from a model's own object files, which is all that a saved one has."""
+    interface.check_name(name)
+    if interface.platform_of(executable)[1] != "linux":
+        raise UnsupportedError(
+            f"an export for {executable.triple} needs the model's source, and this model has none: "
+            "give tw.compile the path of the source"
+        )
+    runtime, entries = _runtime(executable, name)
+    pairs = zip(executable.by_target, entries, strict=True)
+    groups = [(x.objects, {entry: x.entry}) for x, entry in pairs]
+    code = join_objects(object_code(runtime, executable.triple, level=2), groups)
+    return _write(executable, code, folder, name)
+
+
+def _runtime(executable: Executable, name: str) -> tuple[str, list[str]]:
+    """LLVM IR for the header's functions, and what it calls the entry of each target."""
     executable.require_tensors("the C export")
     if any(x.interface != executable.interface for x in executable.alternatives):
         raise UnsupportedError("these targets keep state in different types: export each alone")
-    entries = [f"{name}_entry{number or ''}" for number in range(len(each))]
-    runtime = optimized(interface.runtime_source(executable, name, entries), executable.triple)
-    code = emit_object([runtime, *map(_module, each, entries)], each[-1].target)
+    entries = [f"{name}_entry{number or ''}" for number in range(len(executable.by_target))]
+    return optimized(
+        interface.runtime_source(executable, name, entries), executable.triple
+    ), entries
+
+
+def _write(executable: Executable, code: bytes, folder: Path, name: str) -> list[Path]:
     contents: list[list[Chunk]] = [
         interface.weights_file(executable),
         [code],
