@@ -140,6 +140,12 @@ def test_each_target_has_its_format(name, precision, format, instruction):
     assert re.search(instruction, compiled.assembly)
 
 
+@pytest.mark.parametrize("name", ["x86-64-avx512+avx512vnni", "x86-64-avx2+avxvnni"])
+def test_no_16_bit_dot_product_is_split_in_two(name):
+    weights = random_array(np.random.default_rng(2), F32, (384, 32))
+    assert "vpmaddwd" not in lowered(with_weights(weights), f"{name}-linux", precision=16).assembly
+
+
 def assert_near(program, target, precision, sizes=({},), error=None):
     compiled = lowered(program, target, precision=precision)
     model = Model(compiled.executable, 2)

@@ -17,6 +17,9 @@ from tilewright.targets import Target
 
 _LLVM_NAMES = {"f64f64": "sme-f64f64"}
 
+_TUNING = {"x86-64": ["fast-dpwssd"]}
+"""Without it LLVM splits `vpdpwssd` in two, to shorten a latency that a microkernel hides."""
+
 
 class ParsedModule:
     """Modules of LLVM IR, linked into one. Several threads may each emit their own at once."""
@@ -60,7 +63,8 @@ def emit_assembly(texts: Sequence[str], target: Target) -> str:
 
 
 def llvm_features(target: Target) -> str:
-    return ",".join(f"+{_LLVM_NAMES.get(x, x)}" for x in sorted(target.features))
+    features = [_LLVM_NAMES.get(x, x) for x in sorted(target.features)]
+    return ",".join(f"+{x}" for x in [*features, *_TUNING.get(target.architecture, ())])
 
 
 @cache
