@@ -43,6 +43,7 @@ from tilewright.passes.simplify import simplify
 from tilewright.passes.slices import lift_slices
 from tilewright.passes.split import split_reductions
 from tilewright.passes.state import hold_state
+from tilewright.passes.streams import serve_streams
 from tilewright.passes.tie import tie_embeddings
 from tilewright.passes.tokenize import tokenize
 from tilewright.passes.transposes import MOST_ROUNDS, move_transposes
@@ -98,6 +99,7 @@ PASSES: dict[str, Pass] = {
     "tie": on_each_graph(tie_embeddings),
     "tokenize": on_each_graph(tokenize),
     "assemble": on_each_graph(assemble_concats),
+    "streams": serve_streams,
 }
 
 OPTIMIZATIONS = (

@@ -12,6 +12,7 @@ from tilewright.bufferize.schedule import Buffer, Schedule, Step, Tensor
 from tilewright.bufferize.slots import Life, assign_slots
 from tilewright.bufferize.weights import Weights
 from tilewright.ir import ops
+from tilewright.ir.caches import PAGED
 from tilewright.ir.graph import Check, Graph, Node, TensorType
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import Size, symbols_in
@@ -91,8 +92,11 @@ class _Planner:
         types = op.results if isinstance(op, ops.MultiResult) else ()
         values = [self.results.get((node, position)) for position in range(len(types))]
         if isinstance(op, ops.Append):
-            self.tensors |= dict.fromkeys(filter(None, values), operands[0])
-            yield s.Append(node, operands, operands[:1])
+            result = operands[0]
+            if op.may_be_paged and values[0]:
+                result = Tensor(op.type, Buffer(PAGED * op.is_read_whole * op.type.nbytes))
+            self.tensors |= dict.fromkeys(filter(None, values), result)
+            yield s.Append(node, operands, (result,))
             return
         if self.aliases and isinstance(op, ops.Kernel):
             self._reuse_operands(node, op, operands, [x for x in values if x])

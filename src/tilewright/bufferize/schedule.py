@@ -133,7 +133,10 @@ class Seed(Work):
 
 
 class Append(Work):
-    """Its result is its first operand."""
+    """Its result is its first operand, unless that is in pages and must be read in one piece.
+
+    Where that can happen, the result has a buffer of its own, which is empty in any other call.
+    """
 
 
 class Copy(Work):

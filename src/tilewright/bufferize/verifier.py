@@ -73,7 +73,8 @@ class _Run:
                 verify(region)
         self.unbound.difference_update(step.node.op.binds)
         had_contents = [x.buffer in self.written for x in step.operands]
-        results = () if isinstance(step, s.Append) else step.results
+        is_in_place = isinstance(step, s.Append) and step.results[0] is step.operands[0]
+        results = () if is_in_place else step.results
         for result in results:
             self._write(result)
         # After the writes, so that a result in an operand's slot is noticed.

@@ -108,6 +108,19 @@ class RunContext:
     def release(self, block: Value) -> None:
         self.b.call(self._field("release", POINTER), [self.address, block])
 
+    @property
+    def is_paged(self) -> Value:
+        return self._field("is_paged", INDEX)
+
+    def serve(self, name: str, *operands: Operand) -> None:
+        """Calls a function of the context that gives a status, and fails if that does."""
+        (status,) = self.b.call(self._field(name, POINTER), [self.address, *operands], STATUS)
+        self.b.return_if(self.b.compare("ne", status, Status.OK), status)
+
+    def wait(self) -> None:
+        """Comes before the entry itself reads or writes a tensor."""
+        self.serve("wait")
+
     def copy(self, destination: Value, source: Value, nbytes: Value) -> None:
         self.b.call("memcpy", [destination, source, nbytes], POINTER)
 
@@ -128,6 +141,4 @@ class RunContext:
             self.refuse_if(b.compare("ne", status, 0), "the system gave no random bits")
 
     def stop_if_cancelled(self) -> None:
-        operands: list[Operand] = [self.address, self.null, self.null, 0, 1]
-        (status,) = self.b.call(self._field("parallel_for", POINTER), operands, STATUS)
-        self.b.return_if(self.b.compare("ne", status, Status.OK), status)
+        self.serve("parallel_for", self.null, self.null, 0, 1)

@@ -137,6 +137,7 @@ class _Loop:
         if not any(isinstance(step, schedule.RunKernel) for step in self.body.steps):
             context.stop_if_cancelled()  # A launch would notice it.
         blocks = self.run(self.body, [*state.carried, *self.operands[op.carried :]])
+        context.wait()
         sizes = _measure(context, op, self.body.outputs)
         where = "".join(f"node '{name}': " for name in self.step.node.sources[:1])
         for symbol in op.item_sizes:

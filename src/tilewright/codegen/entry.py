@@ -8,6 +8,7 @@ from tilewright.codegen.launcher import Launcher
 from tilewright.codegen.steps import StepEmitter
 from tilewright.codegen.units import Units
 from tilewright.errors import UnsupportedError
+from tilewright.ir.caches import PAGED
 from tilewright.ir.dtypes import I32, I64
 from tilewright.ir.graph import TensorType
 from tilewright.ir.origins import Origins
@@ -29,6 +30,8 @@ def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
     context_address, weights, inputs, outputs = b.arguments
     context = RunContext(b, context_address, units.target.system, program.guards)
     b.sizes[THREADS] = context.threads
+    if program.interface.state:
+        b.sizes[PAGED] = context.is_paged
 
     origins = Origins(program)
     launcher = Launcher(context, weights, units.launches, origins)

@@ -166,7 +166,9 @@ def _arguments(launch: Launch, step: schedule.RunKernel) -> list[Word | _Pair]:
     amounts = map(
         known, (launch.tasks, launch.second_tasks, launch.rounds, launch.cycles, elements)
     )
-    header = _Pair(_NUMBER), _Pair(_SCRATCH), known(launch.scratch), _Pair(_ZERO)
+    joint = launch.joint and len(Header) + launch.joint
+    extents = (_Pair(_ZERO, 8 * words) for words in (len(Header) + len(launch.closure), joint))
+    header = _Pair(_NUMBER), *extents, _Pair(_SCRATCH), known(launch.scratch), _Pair(_ZERO)
     return [*amounts, *header, *map(known, launch.closure)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from functools import reduce
 
@@ -11,12 +12,14 @@ from tilewright.codegen.context import RunContext
 from tilewright.codegen.control import emit_branch, emit_loop
 from tilewright.codegen.launcher import Address, Launcher
 from tilewright.ir import ops
+from tilewright.ir.caches import PAGED
 from tilewright.ir.dtypes import I64
+from tilewright.ir.graph import TensorType
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Size, ints, product, symbols_in
 from tilewright.kernels.blocks import THREADS
 from tilewright.records import record
-from tilewright.runtime.abi import ALIGNMENT
+from tilewright.runtime.abi import ALIGNMENT, Appending
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Value
 
@@ -49,6 +52,9 @@ class _Walk:
         self.slots: list[Value] = []
         """The last is the kernels' scratch memory."""
         self.blocks: dict[Buffer, Value] = {}
+        self.appended: dict[Buffer, Value] = {}
+        """Where the results of appends lie that may or may not be in their own buffers."""
+        self.appendings: dict[tuple[Size, ...], Value] = {}
 
     def address(self, tensor: Tensor) -> Value:
         start = self._start(tensor)
@@ -57,6 +63,8 @@ class _Walk:
         return self.b.at(start, tensor.offset)
 
     def _start(self, tensor: Tensor) -> Value | int:
+        if tensor.buffer in self.appended:
+            return self.appended[tensor.buffer]
         match tensor.buffer.home:
             case s.InInput(position):
                 return self.inputs[position]
@@ -72,6 +80,8 @@ class _Walk:
             self._launch(step)
             return
         operands = [self.address(x) for x in step.operands] if isinstance(step, s.Work) else []
+        if isinstance(step, s.BindSize | s.Seed | s.Control):
+            context.wait()
         match step:
             case s.Require(check):
                 left, right = map(context.checked_size, (check.left, check.right))
@@ -139,28 +149,35 @@ class _Walk:
     def _append(
         self, step: s.Append, buffer: Value, new: Value, starts: Value | None = None
     ) -> None:
-        b, op, type = self.b, step.node.op, step.operands[1].type
-        dtype, shape = type.dtype, type.shape
+        b, context, op, (result,) = self.b, self.context, step.node.op, step.results
         assert isinstance(op, ops.Append)
-        items, rows = (shape[0], shape[1 : op.axis]) if starts else (1, shape[: op.axis])
-        count, width = shape[op.axis], product(shape[op.axis + 1 :]) * dtype.itemsize
-        latest = b.min(b.size(op.held), b.size(op.length - count))
+        whole = context.null
+        if result is not step.operands[0]:
+            is_copied, own = b.size(PAGED * op.is_read_whole) > 0, self.address(result)
+            whole = b.select(is_copied, own, whole)
+            self.appended[result.buffer] = b.select(is_copied, own, buffer)
+        if starts:
+            where = "".join(f"node '{name}': " for name in step.node.sources[:1])
+            context.explain(f"{where}the length of an item is beyond what the state holds")
+        sizes = self._appending(op, step.operands[1].type, bool(starts))
+        context.serve("append", sizes, buffer, new, starts or context.null, whole)
+        b.sizes[op.misfits] = b.constant(0)  # Or it has failed.
 
-        def append(item: Size, misfits: Values) -> Values:
-            start = b.load(INDEX, b.at(starts, item, I64)) if starts else b.size(op.held)
-            fits = (start >= 0) & (start <= latest)
-            with b.when(fits), b.each(product(rows)) as i:
-                row = item * product(rows) + i
-                to = b.at(buffer, (row * op.type.shape[op.axis] + b.name(start)) * width)
-                self.context.copy(to, b.at(new, row * count * width), b.size(count * width))
-            return [misfits[0] + b.convert(~fits, I64)]
-
-        (b.sizes[op.misfits],) = b.fold_each(items, [b.constant(0)], append)
+    def _appending(self, op: ops.Append, new: TensorType, by_item: bool) -> Value:
+        """One serves all the layers that are alike."""
+        b, shape, axis = self.b, new.shape, op.axis
+        items, lanes = (shape[0], shape[1:axis]) if by_item else (1, shape[:axis])
+        width = product(shape[axis + 1 :]) * new.dtype.itemsize
+        buffer = items, product(lanes), op.type.shape[axis], width
+        sizes = *buffer, shape[axis], op.held, op.length, PAGED if op.may_be_paged else 0
+        if sizes not in self.appendings:
+            self.appendings[sizes] = address = b.reserve(ctypes.sizeof(Appending))
+            for i, size in enumerate(sizes):
+                b.store(b.size(size), b.offset(address, i, I64))
+        return self.appendings[sizes]
 
     def _copy(self, source: Value, to: Tensor) -> None:
-        b, dtype, shape = self.b, to.type.dtype, to.type.shape
+        itemsize, shape = to.type.dtype.itemsize, to.type.shape
         axis, pitch = (to.rows.axis, to.rows.pitch) if to.rows else (0, 0)
-        row = product(shape[axis:])
-        with b.each(product(shape[:axis])) as i:
-            start = b.at(self.address(to), i * pitch, dtype)
-            self.context.copy(start, b.at(source, i * row, dtype), b.size(row * dtype.itemsize))
+        sizes = product(shape[:axis]), product(shape[axis:]) * itemsize, pitch * itemsize
+        self.context.serve("copy", self.address(to), source, *map(self.b.size, sizes))

@@ -195,4 +195,4 @@ def _with_sizes(launch: Launch, values: dict[Atom, Size]) -> Launch:
     amounts = launch.tasks, launch.scratch, launch.cycles, launch.shared, launch.second_tasks
     tasks, scratch, cycles, shared, second_tasks = map(change, amounts)
     rest = second_tasks, launch.callees, change(launch.rounds)
-    return Launch(launch.name, closure, tasks, scratch, cycles, shared, *rest)
+    return Launch(launch.name, closure, tasks, scratch, cycles, shared, *rest, launch.joint)

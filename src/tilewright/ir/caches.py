@@ -6,10 +6,13 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node, TensorType, expect
-from tilewright.ir.sizes import Size
+from tilewright.ir.sizes import Size, Symbol
 from tilewright.records import record
 
 ROW_AXIS = 2
+
+PAGED = Symbol("?paged")
+"""1 in a call whose caches are in pages, as a stream's are once it has been copied, and else 0."""
 
 
 @record

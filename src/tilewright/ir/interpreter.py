@@ -121,6 +121,7 @@ class Interpreter:
         for item, start in [(slice(None), held)] if starts is None else enumerate(starts):
             if 0 <= start <= min(held, self.size(op.length) - count):
                 index = [item, *[slice(None)] * op.axis][: op.axis]
+                result[(*index, slice(held, self.size(op.length)))] = 0
                 result[(*index, slice(start, start + count))] = new[item]
             else:
                 self.bindings[op.misfits] += 1

@@ -24,10 +24,13 @@ TASK_PARAMETERS = (POINTER, INDEX, INDEX, POINTER)
 class Header(IntEnum):
     NUMBER = 0
     """Of the launch."""
-    SCRATCH = 1
-    PITCH = 2
+    NBYTES = 1
+    JOINT = 2
+    """So far it is an `abi.Arguments`."""
+    SCRATCH = 3
+    PITCH = 4
     """The bytes of one thread's scratch memory."""
-    ROUND = 3
+    ROUND = 5
     """How many times the launch has run all of its tasks. A second launch counts on from there."""
 
 
@@ -49,6 +52,8 @@ class Launch:
     """What the kernel's own task function calls by name."""
     rounds: Size = 1
     """How many times the tasks run. Each round sees what the last wrote, and takes `cycles`."""
+    joint: int = 0
+    """The word of the closure at which an `abi.Joint` starts, or 0 if there is none."""
 
     @property
     def routines(self) -> list[Routine]:

@@ -12,9 +12,11 @@ from tilewright.ir.convolution import Patches, is_pool
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.kernels import Description
 from tilewright.ir.scaled import Narrow, ScaledAttention
-from tilewright.ir.sizes import Size, product
+from tilewright.ir.sizes import Size, maximum, minimum, product
 from tilewright.plans.products import Product, ScaledProduct
 from tilewright.plans.winograd import Winograd
+
+FEW_QUERIES = 3
 
 
 class MatMulKernel(Description):
@@ -80,6 +82,17 @@ class NarrowKernel(Description):
     kind = "narrow"
     around = (Narrow,)
     emitter = "products.narrow:emit_narrow"
+
+
+def has_few_queries(attention: Node) -> Size:
+    """1 in a call that takes dot products, and 0 in one that takes panels.
+
+    Probabilities that are reweighed need their totals first, which only panels have.
+    """
+    assert isinstance(attention.op, Attention)
+    if attention.op.reweigh or attention.op.packed:
+        return 0
+    return minimum(maximum(FEW_QUERIES + 1 - attention.shape[-2], 0), 1)
 
 
 class AttentionKernel(Description):

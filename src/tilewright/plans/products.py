@@ -65,6 +65,11 @@ class Plan:
         return format.left_words * format.coding.group if format else self.instruction.ways
 
     @property
+    def left_ways(self) -> int:
+        """How many of those elements make a word. A format's blocks are words already."""
+        return 1 if self.format and self.format.narrows_left else self.instruction.ways
+
+    @property
     def right_step(self) -> int:
         """How many elements of a packed column of B."""
         return self.format.coding.words if self.format else self.instruction.ways

@@ -15,8 +15,20 @@ so the runtime tracks the blocks of a run. A task returns a `Status` too.
 
 `parallel_for` calls the task once for each index below `count`, on at most `threads` threads,
 which it numbers from 0. It stops early at a failed task or a cancelled run, and returns that
-status. It notices cancellation even when `count` is 0. `arguments[0]` numbers the launch.
-Only the entry's thread may call these three, and never a task.
+status. It notices cancellation even when `count` is 0. The arguments start as `Arguments`.
+Only the entry's thread may call these and the next three, and never a task.
+
+    int32_t copy(Context *, void *to, const void *source, int64_t rows, int64_t bytes,
+                 int64_t pitch);
+    int32_t append(Context *, const Appending *, void *buffer, const void *new,
+                   const int64_t *starts, void *whole);
+    int32_t wait(Context *);
+
+`copy` puts rows that lie end to end `pitch` bytes apart. `append` is the op of that name, and then
+copies the buffer's pages into one piece at `whole`. That and `starts` may be null.
+
+For code whose interface says that it `shares_steps`, a runtime may put off launches, copies and
+appends, in their order. So the entry calls `wait` before it reads or writes a tensor itself.
 
     int32_t poll(Context *, int64_t thread);
 
@@ -24,7 +36,8 @@ A task that may run for long calls `poll` now and then, and returns its status u
 On thread 0, which is the entry's, it also watches the clock and signals.
 
 A version only adds, so a runtime serves the code of every earlier one. Version 2 added `poll`, and
-the last argument of a task. Version 3 added `check`.
+the last argument of a task. Version 3 added `check` and all that follows it, and all of `Arguments`
+but the number.
 """
 
 import ctypes
@@ -35,6 +48,9 @@ from typing import Any, ClassVar, TypeAlias
 VERSION = 3
 MAX_RANK = 16
 ALIGNMENT = 64
+PAGE = 128
+"""The positions in a page of a cache. The data of a buffer in pages is a table of their addresses.
+It has a row for each index of the axes before the one that grows, long enough for the room."""
 BAD_CALL = -1
 """The number of every check that no variant of the code would pass."""
 
@@ -83,6 +99,45 @@ class Context(ctypes.Structure):
         ("details", ctypes.c_int64 * 2),
         ("poll", ctypes.c_void_p),
         ("check", ctypes.c_int64),
+        ("copy", ctypes.c_void_p),
+        ("append", ctypes.c_void_p),
+        ("wait", ctypes.c_void_p),
+        ("is_paged", ctypes.c_int64),  # 1 if all the state that may be in pages is, and else 0.
+    )
+
+
+class Arguments(ctypes.Structure):
+    """The first words of those of a task. They hold no address of each other, so they may move."""
+
+    _fields_: ClassVar[Fields] = (
+        ("number", ctypes.c_int64),  # Of the launch.
+        ("nbytes_in_all", ctypes.c_int64),
+        ("joint", ctypes.c_int64),  # How many bytes on their `Joint` lies, or 0 if they have none.
+    )
+
+
+class Joint(ctypes.Structure):
+    """Lets one launch of a product, the host, multiply the rows of the same launch in other runs.
+
+    The runtime fills in the last three, and then runs so many `tasks` of the host alone.
+    """
+
+    _fields_ = (
+        ("rows", ctypes.c_int64),  # Its own, or 0 if it cannot take part.
+        ("most_rows", ctypes.c_int64),
+        ("tasks", ctypes.c_int64),
+        ("guests", ctypes.c_int64),
+        ("all_rows", ctypes.c_int64),
+        ("next", ctypes.c_void_p),  # The arguments of a guest, whose own `next` goes on.
+    )
+
+
+class Appending(ctypes.Structure):
+    """The buffer is `[items, lanes, room]` rows of `width` bytes. `new` has `count` a lane."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("items", "lanes", "room", "width", "count", "held", "length", "is_paged")
     )
 
 

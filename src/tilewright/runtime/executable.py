@@ -62,6 +62,8 @@ class Interface:
     state: tuple[State, ...] = ()
     """What a stream feeds back. Its tensors are among the ports, but no caller sees them."""
     statement: Statement = Statement()
+    shares_steps: bool = False
+    """Whether several streams can run the code in step. Older code with state cannot."""
 
     @cached_property
     def for_callers(self) -> "Interface":

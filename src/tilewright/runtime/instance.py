@@ -19,7 +19,7 @@ from tilewright.runtime.dtypes import code_of
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.guards import BrokenGuardError, Condition, Guard
 from tilewright.runtime.native.records import Binding, Controls
-from tilewright.runtime.native.streams import Plan
+from tilewright.runtime.native.streams import Addresses, Plan
 from tilewright.runtime.plan import StreamPlan
 
 _NEVER = 1 << 62
@@ -57,7 +57,8 @@ class Instance:
 
     def __init__(self, executable: Executable, threads: int) -> None:
         functions = native.functions()
-        self._run, self._guards = functions.run, executable.guards
+        self._run, self._run_streams = functions.run, functions.run_streams
+        self._guards = executable.guards
         self._library = loader.Library(executable.objects, executable.entry)
         self._constants = executable.constants
         table = np.array([x.ctypes.data for x in executable.constants], np.uintp)
@@ -87,16 +88,26 @@ class Instance:
         self._address = ctypes.addressof(self.binding)
 
     def run(
-        self, arrays: list[Array], timeout: float | None = None, stream: int | None = None
+        self,
+        arrays: list[Array],
+        timeout: float | None = None,
+        stream: int | Addresses | None = None,
     ) -> tuple[Array, ...]:
-        """`arrays` come from `arrays.as_arrays`. Code with state needs the address of a stream."""
+        """`arrays` come from `arrays.as_arrays`. Code with state needs the address of a stream.
+
+        With several, the arrays and the results of each follow those of the one before.
+        """
         assert bool(stream) == bool(self._plan.states)
-        limit = _NEVER if timeout is None else _nanoseconds(timeout)
+        limit = _NEVER if timeout is None else nanoseconds(timeout)
         controls = CONTROLS.get()
         is_watched = controls or threading.get_ident() == threading.main_thread().ident
         interval = _SIGNAL_INTERVAL if is_watched else _NEVER
         address = controls and ctypes.addressof(controls)
-        result = self._run(self._address, arrays, limit, interval, address, stream)
+        if stream is None or isinstance(stream, int):
+            result = self._run(self._address, arrays, limit, interval, address, stream)
+        else:
+            call = self._address, arrays, limit, interval, address
+            result = self._run_streams(*call, stream, len(stream))
         if type(result) is tuple:
             return result
         raise _failure(self._guards, timeout, *result)
@@ -117,7 +128,7 @@ def instantiate(executable: Executable, threads: int) -> Instance | Unrunnable:
     return Unrunnable(reason) if reason else Instance(executable, threads)
 
 
-def _nanoseconds(timeout: float) -> int:
+def nanoseconds(timeout: float) -> int:
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
         raise Error(f"timeout must be None or a positive number of seconds, not {timeout!r}")
     seconds = timeout if isinstance(timeout, int) else float(timeout)

@@ -1,8 +1,9 @@
 """A compiled model, as its user holds it."""
 
 import os
-from collections.abc import Mapping
-from functools import cached_property
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,9 +11,10 @@ from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.runtime import saved
 from tilewright.runtime.executable import Compilation, Executable, TensorSpec
 from tilewright.runtime.files import checked_path, refuse_overwriting
-from tilewright.runtime.instance import for_this_machine, why_unrunnable
+from tilewright.runtime.instance import for_this_machine, nanoseconds, why_unrunnable
+from tilewright.runtime.native.streams import Addresses
 from tilewright.runtime.plan import StreamPlan
-from tilewright.runtime.stream import Stream
+from tilewright.runtime.stream import Stream, blaming_stream, run_together
 from tilewright.runtime.threads import thread_count
 from tilewright.runtime.variants import Build, Variants, refusal_in
 
@@ -72,9 +74,48 @@ class Model:
 
     def stream(self) -> Stream:
         """A series of calls, each of which takes the state that the last one left."""
+        self._require_state()
+        return Stream(self._plan, self._step)
+
+    def run_streams(
+        self,
+        streams: Sequence[Stream],
+        feeds: Sequence[Mapping[str, Any]],
+        timeout: float | None = None,
+    ) -> list[dict[str, Any]]:
+        """Runs each stream on its feed, in one pass over the weights, and gives their results.
+
+        Each gets the bits that it would get alone. If it fails, every stream is as it was.
+        """
+        self._require_state()
+        return run_together(streams, feeds, self._step, partial(self._steps, timeout=timeout))
+
+    def _require_state(self) -> None:
         if not self._interface.state:
             raise Error("the model has no state: compile it with `state`, as in state='auto'")
-        return Stream(self._plan, self._step)
+
+    def _steps(
+        self, feeds: Sequence[Mapping[str, Any]], streams: Addresses, timeout: float | None
+    ) -> list[dict[str, Any]]:
+        began, usual = time.monotonic_ns(), self._variants.usual
+        reason = usual.why_not_in_step if usual else "the values of its inputs choose its code"
+        if usual and not reason:
+            try:
+                results = usual.run_streams(feeds, timeout, streams)
+                return [dict(zip(self._output_names, x, strict=True)) for x in results]
+            except InputError as error:  # Another variant may serve that stream.
+                reason = f"the code that it last used refuses one: {error}"
+        from tilewright.progress import LOGGER
+
+        LOGGER.info("the model runs its streams one after another, as %s", reason)
+
+        def step(number: int) -> dict[str, Any]:
+            spent = time.monotonic_ns() - began
+            left = None if timeout is None else max(nanoseconds(timeout) - spent, 1) / 1e9
+            with blaming_stream(number):
+                return self._step(feeds[number], left, streams[number])
+
+        return list(map(step, range(len(feeds))))
 
     @cached_property
     def _plan(self) -> StreamPlan:

@@ -32,7 +32,7 @@ class StreamPlan:
         slots = [*(self._lengths(*pair) for pair in rooms.items()), *map(self._slot, states)]
         own = {n for slot in slots for n in (slot.output, slot.kept_if)} - {NONE}
         self.results = executable.outputs[: len(executable.outputs) - len(own)]
-        header = Plan(len(slots), len(fed), len(self.results))
+        header = Plan(len(slots), len(fed), len(self.results), interface.shares_steps)
         places = struct.pack(f"<{len(fed)}q", *(self._inputs[name] for name in fed))
         self.data = b"".join([bytes(header), *map(bytes, slots), places])
         self._aligned = np.frombuffer(self.data, np.int64).copy()
@@ -43,7 +43,7 @@ class StreamPlan:
         slot.batch_axis = NONE if state.batch_axis is None else state.batch_axis
         slot.growing_axis = state.growing_axis if state.input in self._counted else NONE
         slot.kept_if = self._outputs[state.kept_if] if state.kept_if else NONE
-        slot.is_steady = state.steady
+        slot.is_steady, slot.may_be_paged = state.steady, state.may_be_paged
         if state.room:
             slot.lengths = self.slots[state.room.length_input]
         else:

@@ -58,6 +58,8 @@ class State:
     """An output that is true when the call took a branch that gives a placeholder for it."""
     scales: State | None = None
     """For a buffer in 16 bits: another, with a factor for each of its rows."""
+    may_be_paged: bool = False
+    """For a buffer: whether the code also takes it in pages, which streams can share."""
 
     @property
     def parts(self) -> tuple[State, ...]:

@@ -10,7 +10,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -23,12 +23,15 @@ from tilewright.runtime.arrays import as_arrays
 from tilewright.runtime.dtypes import code_of, dtype_named
 from tilewright.runtime.edges import Array
 from tilewright.runtime.executable import TensorSpec
-from tilewright.runtime.native.streams import NativeStream
+from tilewright.runtime.native.streams import Addresses, NativeStream
 from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.state import Room, State, narrowed
 
 Step: TypeAlias = Callable[[Mapping[str, Any], float | None, int], dict[str, Any]]
 """Runs the model on a caller's inputs, and the native stream at an address."""
+
+Steps: TypeAlias = Callable[[Sequence[Mapping[str, Any]], Addresses], list[dict[str, Any]]]
+"""The same for several."""
 
 
 class Stream:
@@ -45,10 +48,7 @@ class Stream:
     def run(self, feed: Mapping[str, Any], timeout: float | None = None) -> dict[str, Any]:
         """As `Model.run`. Feeding a state input replaces it."""
         with self._alone():
-            store = self._store
-            if isinstance(feed, Mapping) and not self._states.keys().isdisjoint(feed):
-                store = self._with_fed({name: feed[name] for name in feed if name in self._states})
-                feed = {name: feed[name] for name in feed if name not in self._states}
+            store, feed = self._taking(feed)
             try:
                 results = self._step(feed, timeout, store.address)
             except BaseException:
@@ -69,10 +69,10 @@ class Stream:
             return {state.input: self._widened(state) for state in self._held()}
 
     def copy(self) -> Stream:
-        """An independent stream with the same state."""
+        """An independent stream with the same state. The two share the memory of that."""
         with self._alone():
             other = Stream(self._plan, self._step)
-            other._store = self._store.copy(self._held())
+            other._store = self._in_pages().copy(self._held())
             return other
 
     __copy__ = copy
@@ -86,13 +86,13 @@ class Stream:
             batched = [x for x in self._held() if x.start and x.batch_axis is not None]
             if mixed := [x.input for x in self._held() if x.batch_axis is None and not x.shared]:
                 raise Error(f"nothing in the model shows a batch axis in state {mixed[0]!r}")
-            store = self._store.copy([x for x in self._held() if x not in batched])
+            old = self._in_pages()
+            store = old.copy([x for x in self._held() if x not in batched])
             for part in (part for state in batched for part in state.parts):
-                contents, axis = self._store.contents(part), part.batch_axis or 0
-                batch = contents.shape[axis]
+                batch = old.batch_of(part)
                 if ((chosen < -batch) | (chosen >= batch)).any():
                     raise InputError(f"{chosen.tolist()} are not all in a batch of {batch}")
-                store.put(part, contents.take(chosen, axis))
+                store.take(old, part, chosen + batch * (chosen < 0))
             self._store = store
 
     def truncate(self, length: int) -> None:
@@ -123,6 +123,19 @@ class Stream:
             yield
         finally:
             self._lock.release()
+
+    def _in_pages(self) -> Store:
+        """Until there is something to share, a cache is in one piece, which any kernel can read."""
+        if not self._store.record.is_paged and any(x.may_be_paged for x in self._held()):
+            self._store = self._store.copy(self._held(), into_pages=True)
+        return self._store
+
+    def _taking(self, feed: Mapping[str, Any]) -> tuple[Store, Mapping[str, Any]]:
+        """The store that a call starts from, and the rest of its feed."""
+        if not isinstance(feed, Mapping) or self._states.keys().isdisjoint(feed):
+            return self._store, feed
+        store = self._with_fed({name: feed[name] for name in feed if name in self._states})
+        return store, {name: feed[name] for name in feed if name not in self._states}
 
     def _held(self) -> list[State]:
         """All of the state, or none before the first call."""
@@ -159,8 +172,61 @@ class Stream:
         return store
 
 
+def run_together(
+    streams: Sequence[Stream], feeds: Sequence[Mapping[str, Any]], step: Step, steps: Steps
+) -> list[dict[str, Any]]:
+    """`Model.run_streams`, for the model whose streams have that `step`."""
+    _check_company(streams, feeds, step)
+    if not streams:
+        return []
+    with ExitStack() as locks:
+        stores, rest = [], []
+        for number, (stream, feed) in enumerate(zip(streams, feeds, strict=True)):
+            with blaming_stream(number):
+                locks.enter_context(stream._alone())
+                store, inputs = stream._taking(feed)
+            stores.append(store)
+            rest.append(inputs)
+        addresses = (ctypes.c_void_p * len(stores))(*(x.address for x in stores))
+        plan, finish_all = streams[0]._plan.address, native.functions().stream.finish_all
+        try:
+            results = steps(rest, addresses)
+        except BaseException:
+            finish_all(addresses, plan, len(stores), False)
+            raise
+        finish_all(addresses, plan, len(stores), True)
+        for stream, store in zip(streams, stores, strict=True):
+            stream._store = store
+        return results
+
+
+@contextmanager
+def blaming_stream(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (f"stream {number}: {error}",)
+        raise
+
+
+def _check_company(streams: object, feeds: object, step: Step) -> None:
+    if not isinstance(streams, Sequence) or not isinstance(feeds, Sequence):
+        given = " and ".join(type(x).__name__ for x in (streams, feeds))
+        raise InputError(f"run_streams takes a list of streams and a list of feeds, not {given}")
+    if len(streams) != len(feeds):
+        raise InputError(f"there are {len(streams)} streams, but {len(feeds)} feeds")
+    places: dict[Stream, int] = {}
+    for number, stream in enumerate(streams):
+        if not isinstance(stream, Stream):
+            raise InputError(f"stream {number} is a {type(stream).__name__}, not a Stream")
+        if stream._step != step:
+            raise InputError(f"stream {number} belongs to another model")
+        if (first := places.setdefault(stream, number)) != number:
+            raise InputError(f"stream {first} is given twice, again as stream {number}")
+
+
 class Store:
-    """Owns a native stream. The arrays that it gives are views, which last until it changes."""
+    """Owns a native stream. The arrays that it gives may be views, which last until it changes."""
 
     def __init__(self, plan: StreamPlan) -> None:
         self._plan, self._functions = plan, native.functions().stream
@@ -188,6 +254,11 @@ class Store:
     def contents(self, state: State) -> Array:
         tensor, dtype = self._tensor(state), self._plan.dtypes[state.input]
         shape, data = tuple(tensor.sizes[: tensor.rank]), (tensor.data, True)
+        if self._is_paged(state):
+            axis, number = state.growing_axis or 0, self._plan.slots[state.input]
+            array = np.empty((*shape[:axis], self.length_of(state), *shape[axis + 1 :]), dtype)
+            self._functions.read_pages(self.address, self._plan.address, number, array.ctypes.data)
+            return array
         layout = {"version": 3, "data": data, "shape": shape, "typestr": f"<u{dtype.itemsize}"}
         array = np.asarray(SimpleNamespace(__array_interface__=layout)).view(dtype)
         if not state.room:
@@ -202,18 +273,39 @@ class Store:
         tensor = abi.Tensor(array.ctypes.data, code_of(dtype), array.ndim, array.shape)
         self._put(state, tensor, array.shape[state.growing_axis or 0] if state.room else 0)
 
-    def copy(self, states: Sequence[State]) -> Store:
+    def copy(self, states: Sequence[State], into_pages: bool = False) -> Store:
         """Another, which holds only these."""
         other = Store(self._plan)
         other.record.least_length = self.record.least_length
+        other.record.is_paged = self.record.is_paged or into_pages
         for part in (part for state in states for part in state.parts):
-            other._put(part, self._tensor(part), self.length_of(part))
+            other._share(self, part)
         return other
+
+    def batch_of(self, state: State) -> int:
+        return int(self._tensor(state).sizes[state.batch_axis or 0])
+
+    def take(self, other: Store, state: State, items: Array) -> None:
+        if other._is_paged(state):
+            self._share(other, state, items.ctypes.data, len(items))
+        else:
+            self.put(state, other.contents(state).take(items, state.batch_axis or 0))
+
+    def _is_paged(self, state: State) -> bool:
+        return bool(self.record.is_paged and state.may_be_paged)
 
     def _tensor(self, state: State) -> Any:
         return self.record.held[self._plan.slots[state.input]].tensor
 
     def _put(self, state: State, tensor: abi.Tensor, length: int) -> None:
         number, source = self._plan.slots[state.input], ctypes.byref(tensor)
-        if self._functions.put(self.address, self._plan.address, source, number, length):
-            raise Error(f"there is not enough memory for state {state.input!r}")
+        _check(self._functions.put(self.address, self._plan.address, source, number, length), state)
+
+    def _share(self, other: Store, state: State, items: int | None = None, count: int = 0) -> None:
+        source = other.address, self._plan.slots[state.input], items, count
+        _check(self._functions.share(self.address, self._plan.address, *source), state)
+
+
+def _check(status: int, state: State) -> None:
+    if status:
+        raise Error(f"there is not enough memory for state {state.input!r}")

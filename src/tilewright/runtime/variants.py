@@ -14,6 +14,7 @@ from tilewright.runtime.edges import PLAIN, Absent, Array, Crossing, Vocabulary
 from tilewright.runtime.executable import Compilation, Executable, Interface, Port, TensorSpec
 from tilewright.runtime.guards import BrokenGuardError, Guard, Request, Value
 from tilewright.runtime.instance import for_this_machine, instantiate
+from tilewright.runtime.native.streams import Addresses
 from tilewright.runtime.sharing import joined
 from tilewright.runtime.shield import shielded
 
@@ -65,6 +66,20 @@ class Variant:
             arrays += port.edge.split(value, port.spec.dtype, _crossing(port, vocabulary))
         results = iter(self.instance.run(arrays, timeout, stream))
         return tuple([port.edge.join(results, vocabulary) for port in self._interface.outputs])
+
+    @property
+    def why_not_in_step(self) -> str | None:
+        """What keeps it from serving several streams in one pass over its weights."""
+        if not self._interface.shares_steps:
+            return "an earlier release compiled it"
+        return None if self._is_plain else "it takes or gives something other than tensors"
+
+    def run_streams(
+        self, feeds: Sequence[Mapping[str, Any]], timeout: float | None, streams: Addresses
+    ) -> list[tuple[Any, ...]]:
+        arrays = [x for feed in feeds for x in as_arrays(self.specs, self.values_of(feed))]
+        results, each = self.instance.run(arrays, timeout, streams), len(self._interface.outputs)
+        return [results[i * each : (i + 1) * each] for i in range(len(feeds))]
 
 
 class Variants:

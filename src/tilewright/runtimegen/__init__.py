@@ -1,7 +1,8 @@
 """The source of the native runtime, as Python that generates it.
 
 `run` calls a model's entry, and gives it memory from `heap` and threads from `pool`. `stream`
-carries state from one run to the next. `python` and `c_api` are the two callers of both.
+carries state from one run to the next, in what is `held`, and `lockstep` lets several streams share
+a step. `python` and `c_api` are the two callers of all that.
 `platforms` holds all that differs between systems and CPUs, and `language` is what the rest is
 written in.
 

@@ -21,6 +21,7 @@ from tilewright.runtimegen.language import (
     Pointer,
     Ref,
     Runtime,
+    local,
     routine,
     variable,
 )
@@ -85,6 +86,7 @@ def add_c_api(runtime: Runtime, prefix: str, model: Exported) -> None:
     if model.plan:
         stream_open.export(runtime, f"{prefix}_stream_open")
         stream_run.export(runtime, f"{prefix}_stream_run", model=model)
+        run_streams.export(runtime, f"{prefix}_run_streams", model=model)
         stream_length.export(runtime, f"{prefix}_stream_length")
         stream_reset.export(runtime, f"{prefix}_stream_reset")
 
@@ -167,6 +169,27 @@ def stream_run(
 
 
 @routine
+def run_streams(
+    b: Code,
+    opened: Ref[ctypes.c_void_p],
+    count: Int,
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+    *,
+    model: Exported,
+) -> Int32:
+    b.return_if(b.equal(count, 0), Status.OK)
+    _fail_if(b, count < 0, Status.BAD_INPUT, "there cannot be %1$ld streams", count)
+    _fail_if(b, b.is_null(outputs), Status.BAD_INPUT, _NULL_ARGUMENT)
+    states = libc.calloc(b, count, ctypes.sizeof(ctypes.c_void_p))
+    status = check_and_run_all(b, opened, states, count, inputs, outputs, model=model)
+    libc.free(b, states)
+    with b.when(b.differ(status, Status.OK)), b.loop(0, count) as i:
+        _clear(b, outputs[i * model.output_count], model)
+    return status
+
+
+@routine
 def stream_length(b: Code, opened: Ref[OpenStream]) -> Int:
     return b.coerce(opened.state.length)
 
@@ -208,10 +231,7 @@ def check_and_run(
     count = b.constant(model.input_count)
     if model.plan:
         count = b.select(b.is_null(state), count, handle.plan.input_count)
-    with b.loop(0, count) as i:
-        _fail_if(b, b.is_null(inputs), Status.BAD_INPUT, _NULL_ARGUMENT)
-        problem = "input %1$ld has a negative size, or elements at null"
-        _fail_if(b, ~is_sound(b, inputs[i]), Status.BAD_INPUT, problem, i)
+    _check_inputs(b, inputs, count)
     call = libc.zeroed_local(b, Run)
 
     def plain() -> list[Value]:
@@ -223,10 +243,56 @@ def check_and_run(
         return [status]
 
     (status,) = b.branch(b.is_null(state), plain, streamed) if model.plan else plain()
+    return explained(b, call, status, 0)
+
+
+@routine
+def check_and_run_all(
+    b: Code,
+    opened: Ref[ctypes.c_void_p],
+    states: Ref[ctypes.c_void_p],
+    count: Int,
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+    *,
+    model: Exported,
+) -> Int32:
+    """`states` is room for an address for each stream, or null."""
+    _fail_if(b, b.is_null(opened), Status.BAD_INPUT, _NULL_ARGUMENT)
+    _fail_if(b, b.is_null(states), Status.OUT_OF_MEMORY, _NO_MEMORY)
+    first = Ref(b, OpenStream, opened[0])
+    with b.loop(0, count) as i:
+        each = Ref(b, OpenStream, opened[i])
+        _fail_if(b, b.is_null(each), Status.BAD_INPUT, "stream %1$ld is null", i)
+        _fail_if(b, b.is_null(each.handle), Status.BAD_INPUT, "stream %1$ld has no model", i)
+        problem = "stream %1$ld belongs to another model than stream 0"
+        _fail_if(b, b.differ(each.handle, first.handle), Status.BAD_INPUT, problem, i)
+        with b.loop(0, i) as earlier:
+            is_repeated = b.equal(opened[earlier], each)
+            _fail_if(b, is_repeated, Status.BAD_INPUT, "stream %1$ld is given twice", earlier)
+        states[i] = each.state
+    handle, call, culprit = first.handle, libc.zeroed_local(b, Run), local(b, ctypes.c_int64)
+    _check_inputs(b, inputs, count * handle.plan.input_count)
+    status = stream.step_all(b, call, handle, states, count, inputs, outputs, culprit)
+    stream.finish_all(b, states, handle.plan, count, b.convert(b.equal(status, Status.OK), I64))
+    b.return_if(b.equal(status, Status.OK), status)
+    return explained(b, call, status, report(b, "stream %1$ld: ", culprit.value, 0, 0))
+
+
+def _check_inputs(b: Code, inputs: Ref[Tensor], count: Value) -> None:
+    with b.loop(0, count) as i:
+        _fail_if(b, b.is_null(inputs), Status.BAD_INPUT, _NULL_ARGUMENT)
+        problem = "input %1$ld has a negative size, or elements at null"
+        _fail_if(b, ~is_sound(b, inputs[i]), Status.BAD_INPUT, problem, i)
+
+
+@routine
+def explained(b: Code, call: Ref[Run], status: Int32, kept: Int) -> Int32:
+    """Reports any failure. A fault in the inputs follows the `kept` bytes of the message."""
     b.return_if(b.equal(status, Status.OK), status)
     _fail_if(b, b.equal(status, Status.OUT_OF_MEMORY), Status.OUT_OF_MEMORY, _NO_MEMORY)
     _fail_if(b, b.equal(status, Status.CANCELLED), Status.CANCELLED, "the run was stopped")
-    report(b, call.message, call.details[0], call.details[1])
+    report(b, call.message, call.details[0], call.details[1], kept)
     return status
 
 
@@ -288,9 +354,12 @@ def new_handle(
 
 
 @routine
-def report(b: Code, template: Pointer, first: Int, second: Int) -> None:
-    """Sets this thread's message, from a format of `abi.Context`. Windows' `printf` cannot."""
-    message, at, length = b.coerce(_MESSAGE(b)), variable(b, 0), variable(b, 0)
+def report(b: Code, template: Pointer, first: Int, second: Int, kept: Int) -> Int:
+    """Sets this thread's message, from a format of `abi.Context`. Windows' `printf` cannot.
+
+    So many bytes of the last message are `kept` before it. Gives the length of the whole.
+    """
+    message, at, length = b.coerce(_MESSAGE(b)), variable(b, 0), variable(b, kept)
 
     def character(place: int) -> Value:
         return b.load(Type(U8), b.offset(template, at.value + place))
@@ -307,6 +376,7 @@ def report(b: Code, template: Pointer, first: Int, second: Int) -> None:
             length.value += 1
             at.value += b.convert(is_escape, I64) + 1
     b.store(b.constant(0, Type(U8)), b.offset(message, length.value))
+    return b.coerce(length.value)
 
 
 def _choose_target(b: Code, model: Exported) -> Value:
@@ -327,7 +397,7 @@ def _choose_target(b: Code, model: Exported) -> Value:
 
 def _fail_if(b: Code, condition: Value, status: Status, problem: str, detail: Argument = 0) -> None:
     with b.when(condition):
-        report(b, problem, detail, 0)
+        report(b, problem, detail, 0, 0)
         b.return_now(status)
 
 

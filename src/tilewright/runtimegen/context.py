@@ -23,6 +23,8 @@ class Run(abi.Context):
         ("alarm", ctypes.c_int64),  # The time at which to call `on_alarm`, or 0 for never.
         ("on_alarm", ctypes.c_void_p),  # (run, now) says whether to cancel, and may set an alarm.
         ("flushes_subnormals", ctypes.c_int64),
+        ("saved", ctypes.c_void_p),  # Its stream's list for what it overwrites, or null.
+        ("puts_off", ctypes.c_int64),  # Whether it is a member of a `lockstep`.
     )
 
 

@@ -51,6 +51,7 @@ class Block(ctypes.Structure):
         ("link", ctypes.POINTER(ctypes.c_void_p)),  # The pointer in that list that points here.
         ("heap", ctypes.POINTER(Heap)),  # Null for a block too small to be worth keeping.
         ("nbytes", ctypes.c_int64),  # With this header.
+        ("spare_bytes", ctypes.c_int64),  # For `lockstep`: those of its data, or -1 while in use.
     )
 
 

@@ -28,7 +28,7 @@ from tilewright.runtimegen.language import (
 from tilewright.runtimegen.platforms import system
 from tilewright.runtimegen.profile import recording_for, rehearsed_entry, rehearsing_for
 from tilewright.runtimegen.run import run_model
-from tilewright.vector.ir import Value
+from tilewright.vector.ir import STATUS, Value
 
 _release_gil = CFunction("PyEval_SaveThread", Pointer)
 _take_gil = CFunction("PyEval_RestoreThread", None, Pointer)
@@ -83,7 +83,8 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.open_heap, functions.close_heap = heap.open_heap, heap.close_heap
     functions.parallel_for, functions.recording_for = pool.parallel_for, recording_for
     functions.rehearsed_entry, functions.rehearsing_for = rehearsed_entry, rehearsing_for
-    functions.forget_workers, functions.run = pool.forget_workers, run
+    functions.forget_workers = pool.forget_workers
+    functions.run, functions.run_streams = run, run_streams
     stream.list_functions(functions.stream)
 
 
@@ -105,30 +106,80 @@ def run(
     So is `state`, if the model has none. Otherwise the caller has yet to `finish` the call.
     """
     inputs, outputs = (local(b, Tensor, n) for n in (binding.array_count, binding.output_count))
-    with b.loop(0, binding.array_count) as i:
-        array = Ref(b, Array, b.offset(_list_item(b, arrays, i), binding.object_header))
-        tensor = inputs[i]
+    describe_inputs(b, binding, arrays, inputs, 1)
+    call = _begin(b, timeout, signal_interval, controls)
+    (status,) = b.branch(
+        b.is_null(state),
+        lambda: [run_model(b, call, binding, inputs, outputs)],
+        lambda: [stream.step(b, call, binding, state, inputs, outputs)],
+    )
+    return end(b, call, binding, status, outputs, 1)
+
+
+@routine
+def run_streams(
+    b: Code,
+    binding: Ref[Binding],
+    arrays: Pointer,
+    timeout: Int,
+    signal_interval: Int,
+    controls: Ref[Controls],
+    streams: Pointer,
+    count: Int,
+) -> Pointer:
+    """As `run`. The arrays and the results of each stream follow those of the one before."""
+    each = binding.array_count + binding.output_count
+    inputs = Ref(b, Tensor, libc.calloc(b, count * each, ctypes.sizeof(Tensor)))
+    outputs = inputs[count * binding.array_count]
+    status = variable(b, b.constant(Status.OUT_OF_MEMORY, STATUS))
+    with b.when(~b.is_null(inputs)):
+        describe_inputs(b, binding, arrays, inputs, count)
+    call, culprit = _begin(b, timeout, signal_interval, controls), local(b, ctypes.c_int64)
+    with b.when(~b.is_null(inputs)):
+        status.value = stream.step_all(b, call, binding, streams, count, inputs, outputs, culprit)
+    results = end(b, call, binding, status.value, outputs, count)
+    libc.free(b, inputs)
+    return results
+
+
+@routine
+def describe_inputs(
+    b: Code, binding: Ref[Binding], arrays: Pointer, inputs: Ref[Tensor], calls: Int
+) -> None:
+    with b.loop(0, calls) as call, b.loop(0, binding.array_count) as i:
+        place = call * binding.array_count + i
+        array = Ref(b, Array, b.offset(_list_item(b, arrays, place), binding.object_header))
+        tensor = inputs[place]
         tensor.data, tensor.dtype, tensor.rank = array.data, binding.input_codes[i], array.rank
         axes = b.min(b.convert(array.rank, I64), MAX_RANK)  # The entry refuses any higher rank.
         libc.memcpy(b, tensor.sizes, array.sizes, axes * 8)
 
+
+def _begin(b: Code, timeout: Value, interval: Value, controls: Ref[Controls]) -> Ref[PythonRun]:
+    """Releases the GIL, until `end`."""
     call, time = libc.zeroed_local(b, PythonRun), system(b).now()
-    call.deadline, call.signal_interval, call.on_alarm = time + timeout, signal_interval, on_alarm
+    call.deadline, call.signal_interval, call.on_alarm = time + timeout, interval, on_alarm
     with b.when(~b.is_null(controls)):
         call.should_stop = controls.should_stop
         call.flushes_subnormals = controls.flushes_subnormals
     _set_alarm(b, call, time)
     call.thread_state = _release_gil(b)
-    (outcome,) = b.branch(
-        b.is_null(state),
-        lambda: [run_model(b, call, binding, inputs, outputs)],
-        lambda: [stream.step(b, call, binding, state, inputs, outputs)],
-    )
+    return call
+
+
+@routine
+def end(
+    b: Code,
+    call: Ref[PythonRun],
+    binding: Ref[Binding],
+    outcome: Int32,
+    outputs: Ref[Tensor],
+    calls: Int,
+) -> Pointer:
     status = variable(b, outcome)
     _take_gil(b, call.thread_state)
-
     with b.when(b.equal(status.value, Status.OK)):
-        results = wrap_outputs(b, binding, outputs)
+        results = wrap_outputs(b, binding, outputs, calls)
         b.return_if(~b.is_null(results), results)
         _clear_exception(b)
         status.value = Status.OUT_OF_MEMORY
@@ -169,17 +220,18 @@ def should_stop(b: Code, call: Ref[PythonRun]) -> Flag:
 
 
 @routine
-def wrap_outputs(b: Code, binding: Ref[Binding], tensors: Ref[Tensor]) -> Pointer:
+def wrap_outputs(b: Code, binding: Ref[Binding], tensors: Ref[Tensor], calls: Int) -> Pointer:
     """A tuple of arrays that own the outputs. On failure, null, with every output recycled."""
-    results = variable(b, _new_tuple(b, binding.result_count))
-    with b.loop(0, binding.result_count) as i:
-        array = wrap_tensor(b, tensors[i], _tuple_item(b, binding.output_dtypes, i))
+    results = variable(b, _new_tuple(b, calls * binding.result_count))
+    with b.loop(0, calls) as call, b.loop(0, binding.result_count) as i:
+        tensor = tensors[call * binding.output_count + i]
+        array = wrap_tensor(b, tensor, _tuple_item(b, binding.output_dtypes, i))
         with b.when(b.is_null(array) | b.is_null(results.value)):
             _drop(b, array)
             _drop(b, results.value)
             results.value = None
         with b.when(~b.is_null(results.value)):
-            _set_tuple_item(b, results.value, i, array)
+            _set_tuple_item(b, results.value, call * binding.result_count + i, array)
     return b.coerce(results.value)
 
 

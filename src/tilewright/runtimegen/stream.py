@@ -4,8 +4,8 @@ A call has two halves. `step` feeds the state to the code, and sets aside what t
 `finish` then makes that the state, or drops it. So a call can still fail after its run, as by an
 interrupt, and leave the stream as it was.
 
-A buffer's spare room starts as zeros, since a masked key still meets its weight of 0. The system
-gives those zeros no memory until they are written.
+A buffer's spare room starts as zeros, and `truncate` restores them, as older code counts on that.
+The system gives those zeros no memory until they are written.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tilewright.ir.dtypes import U8
-from tilewright.runtime.abi import ALIGNMENT, MAX_RANK, Status, Tensor
+from tilewright.runtime.abi import MAX_RANK, Status, Tensor
 from tilewright.runtime.native.records import LoadedModel
 from tilewright.runtime.native.streams import (
     NONE,
@@ -24,18 +24,44 @@ from tilewright.runtime.native.streams import (
     Slot,
     StreamFunctions,
 )
-from tilewright.runtimegen import heap, libc, tensors
+from tilewright.runtimegen import caches, heap, libc, lockstep, tensors
 from tilewright.runtimegen.context import Run
-from tilewright.runtimegen.language import Code, Flag, Int, Int32, Ref, local, routine, variable
-from tilewright.runtimegen.run import run_model
-from tilewright.vector.ir import STATUS, Type, Value
-
-LEAST_ROOM = 256
+from tilewright.runtimegen.held import (
+    allocate,
+    drop,
+    drop_pages,
+    empty_shape,
+    is_paged,
+    length_of,
+    longest,
+    open_slots,
+    put,
+    read_pages,
+    resize,
+    room_for,
+    set_lengths,
+    share,
+)
+from tilewright.runtimegen.language import (
+    Code,
+    Flag,
+    Int,
+    Int32,
+    Ref,
+    field_address,
+    local,
+    routine,
+    variable,
+)
+from tilewright.runtimegen.lockstep import Member, Party
+from tilewright.runtimegen.run import call_entry, close_run, open_run, run_model, running
+from tilewright.vector.ir import STATUS, Type
 
 
 def list_functions(functions: Ref[StreamFunctions]) -> None:
-    functions.finish, functions.put, functions.length_of = finish, put, length_of
-    functions.truncate, functions.reset = truncate, reset
+    functions.finish, functions.finish_all = finish, finish_all
+    functions.put, functions.share, functions.read_pages = put, share, read_pages
+    functions.length_of, functions.truncate, functions.reset = length_of, truncate, reset
 
 
 @routine
@@ -50,15 +76,105 @@ def step(
     """As `run_model`, on the caller's inputs. `outputs` has room for all those of the code, and
     those beyond the caller's come back as zeros.
     """
-    plan, fed = model.plan, local(b, Tensor, model.input_count)
-    b.return_if(~prepare(b, stream, plan, inputs), Status.OUT_OF_MEMORY)
+    fed = local(b, Tensor, model.input_count)
+    b.return_if(~feed(b, run, model.plan, stream, inputs, fed), Status.OUT_OF_MEMORY)
+    status = run_model(b, run, model, fed, outputs)
+    with b.when(b.equal(status, Status.OK)):
+        set_aside(b, model, stream, outputs)
+    return status
+
+
+@routine
+def step_all(
+    b: Code,
+    run: Ref[Run],
+    model: Ref[LoadedModel],
+    streams: Ref[ctypes.c_void_p],
+    count: Int,
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+    culprit: Ref[ctypes.c_int64],
+) -> Int32:
+    """`step` for each stream, whose tensors follow those of the one before. If one fails, it is the
+    `culprit`, and none has outputs.
+
+    Streams that fail in step are tried in turn. That shows which is wrong, and takes less memory.
+    """
+    plan, culprit.value = model.plan, 0
+    with b.when((count > 1) & b.differ(plan.shares_steps, 0)):
+        status = step_together(b, run, model, streams, count, inputs, outputs)
+        b.return_if(b.equal(status, Status.OK) | b.equal(status, Status.CANCELLED), status)
+        run.stop.store(0)
+    with b.loop(0, count) as i:
+        own = inputs[i * plan.input_count], outputs[i * model.output_count]
+        status = step(b, run, model, streams[i], *own)
+        with b.when(b.differ(status, Status.OK)):
+            with b.loop(0, i * model.output_count) as earlier:
+                heap.recycle(b, outputs[earlier].data)
+            culprit.value = i
+            b.return_now(status)
+    return b.constant(Status.OK, STATUS)
+
+
+@routine
+def step_together(
+    b: Code,
+    run: Ref[Run],
+    model: Ref[LoadedModel],
+    streams: Ref[ctypes.c_void_p],
+    count: Int,
+    inputs: Ref[Tensor],
+    outputs: Ref[Tensor],
+) -> Int32:
+    members = Ref(b, Member, libc.calloc(b, count, ctypes.sizeof(Member)))
+    b.return_if(b.is_null(members), Status.OUT_OF_MEMORY)
+    plan, party, fed = model.plan, libc.zeroed_local(b, Party), local(b, Tensor, model.input_count)
+    status, party.run = variable(b, b.constant(Status.OK, STATUS)), run
+    open_run(b, run, model)
+    with running(b, run):
+        with b.loop(0, count) as i, b.when(b.equal(status.value, Status.OK)):
+            lockstep.join(b, members[i], party, model)
+            status.value = Status.OUT_OF_MEMORY
+            with b.when(feed(b, members[i], plan, streams[i], inputs[i * plan.input_count], fed)):
+                status.value = call_entry(b, members[i], fed, outputs[i * model.output_count])
+        with b.when(b.equal(status.value, Status.OK)):
+            status.value = lockstep.run_together(b, run, members, count)
+    has_succeeded = b.equal(status.value, Status.OK)
+    with b.loop(0, count) as i:
+        close_run(b, members[i], outputs[i * model.output_count], has_succeeded)
+        with b.when(has_succeeded):
+            set_aside(b, model, streams[i], outputs[i * model.output_count])
+    close_run(b, run, None, False)
+    heap.age_heap(b, model.heap)
+    libc.free(b, members)
+    return b.coerce(status.value)
+
+
+@routine
+def feed(
+    b: Code,
+    run: Ref[Run],
+    plan: Ref[Plan],
+    stream: Ref[NativeStream],
+    inputs: Ref[Tensor],
+    fed: Ref[Tensor],
+) -> Flag:
+    """Lists the inputs of the code. False if there is no memory."""
+    b.return_if(~prepare(b, stream, plan, inputs), False)
     places = Ref(b, ctypes.c_int64, plan.slots[plan.slot_count])
     with b.loop(0, plan.input_count) as i:
         tensors.assign(b, fed[places[i]], inputs[i])
     with _each_slot(b, stream, plan) as (slot, held):
         tensors.assign(b, fed[slot.input], held.tensor)
-    status = run_model(b, run, model, fed, outputs)
-    b.return_if(b.differ(status, Status.OK), status)
+    run.is_paged, run.saved = stream.is_paged, field_address(stream, "saved")
+    return b.coerce(True)
+
+
+@routine
+def set_aside(
+    b: Code, model: Ref[LoadedModel], stream: Ref[NativeStream], outputs: Ref[Tensor]
+) -> None:
+    plan = model.plan
     with (
         _each_slot(b, stream, plan) as (slot, held),
         b.when(b.differ(slot.output, NONE)),
@@ -70,12 +186,12 @@ def step(
     with b.loop(plan.output_count, model.output_count) as i:
         heap.recycle(b, outputs[i].data)
         tensors.clear(b, outputs[i])
-    return status
 
 
 @routine
 def finish(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], has_succeeded: Int) -> None:
     is_remade = variable(b, False)
+    caches.clear_saved(b, field_address(stream, "saved"), b.equal(has_succeeded, 0))
     with _each_slot(b, stream, plan) as (slot, held):
         with b.when(b.equal(has_succeeded, 0)):
             heap.recycle(b, held.next.data)
@@ -96,43 +212,11 @@ def finish(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], has_succeeded: I
 
 
 @routine
-def put(
-    b: Code,
-    stream: Ref[NativeStream],
-    plan: Ref[Plan],
-    source: Ref[Tensor],
-    number: Int,
-    length: Int,
-) -> Int32:
-    """Fills an empty slot with a copy. A buffer takes only the first `length` positions, which
-    must be as many as any other has that shares its lengths.
-    """
-    b.return_if(~open_slots(b, stream, plan), Status.OUT_OF_MEMORY)
-    slot, held = plan.slots[number], stream.held[number]
-    with b.when(b.equal(slot.lengths, NONE)):
-        b.return_if(~allocate(b, held, source, slot), Status.OUT_OF_MEMORY)
-        libc.memcpy(b, held.tensor.data, source.data, _bytes(b, source, slot))
-    with b.when(b.differ(slot.lengths, NONE)):
-        kind, lengths = plan.slots[slot.lengths], stream.held[slot.lengths]
-        shape = _shape(b, kind)
-        with b.when(b.equal(kind.rank, 1)):
-            items = source.sizes[b.max(slot.batch_axis, 0)]
-            shape.sizes[0] = b.select(b.equal(slot.batch_axis, NONE), 1, items)
-        b.return_if(~allocate(b, lengths, shape, kind), Status.OUT_OF_MEMORY)
-        set_lengths(b, lengths.tensor, length)
-        lengths.room = _room_for(length + 1)
-        b.return_if(~fill_buffer(b, held, slot, source, length, lengths.room), Status.OUT_OF_MEMORY)
-    stream.length = b.max(stream.length, length_of(b, stream, plan, number))
-    return b.constant(Status.OK, STATUS)
-
-
-@routine
-def length_of(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], number: Int) -> Int:
-    """How many positions a slot holds, or 0 if it does not grow."""
-    slot, tensor = plan.slots[number], stream.held[number].tensor
-    b.return_if(b.equal(slot.growing_axis, NONE) | b.is_null(tensor.data), 0)
-    b.return_if(b.equal(slot.lengths, NONE), tensor.sizes[slot.growing_axis])
-    return longest(b, stream.held[slot.lengths].tensor)
+def finish_all(
+    b: Code, streams: Ref[ctypes.c_void_p], plan: Ref[Plan], count: Int, has_succeeded: Int
+) -> None:
+    with b.loop(0, count) as i:
+        finish(b, streams[i], plan, has_succeeded)
 
 
 @routine
@@ -142,7 +226,9 @@ def truncate(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], length: Int) -
         axis, tensor, is_buffer = slot.growing_axis, held.tensor, b.differ(slot.lengths, NONE)
         with b.when(b.differ(slot.is_lengths, 0)):
             set_lengths(b, tensor, length)
-        with b.when(is_buffer):
+        with b.when(is_paged(b, stream, slot)):
+            drop_pages(b, held, slot, length)
+        with b.when(is_buffer & ~is_paged(b, stream, slot)):
             tensors.zero_between(b, tensor, axis, length, stream.length, slot.element_bytes)
         with b.when(b.differ(axis, NONE) & ~is_buffer):
             whole = local(b, Tensor)
@@ -155,6 +241,7 @@ def truncate(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], length: Int) -
 @routine
 def reset(b: Code, stream: Ref[NativeStream]) -> None:
     """Frees all that it holds. It is then at its start again."""
+    caches.clear_saved(b, field_address(stream, "saved"), False)
     with b.loop(0, stream.count) as i:
         drop(b, stream.held[i])
         heap.recycle(b, stream.held[i].next.data)
@@ -168,7 +255,7 @@ def prepare(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], inputs: Ref[Ten
     b.return_if(~open_slots(b, stream, plan), False)
     with _each_slot(b, stream, plan) as (slot, held):
         with b.when(b.is_null(held.tensor.data)):
-            shape = _shape(b, slot)
+            shape = empty_shape(b, slot)
             with b.loop(0, tensors.rank_of(b, shape)) as axis:
                 shape.sizes[axis] = size_in_call(b, slot.start[axis], inputs)
             b.return_if(~allocate(b, held, shape, slot), False)
@@ -176,23 +263,14 @@ def prepare(b: Code, stream: Ref[NativeStream], plan: Ref[Plan], inputs: Ref[Ten
         with b.when(b.differ(slot.is_lengths, 0)):
             needed = longest(b, held.tensor) + size_in_call(b, slot.added, inputs)
             needed = b.max(needed, size_in_call(b, slot.least, inputs))
-            held.room = b.select(needed > held.room, _room_for(needed * 2), held.room)
+            held.room = b.select(needed > held.room, room_for(needed * 2), held.room)
         with b.when(b.differ(slot.lengths, NONE)):
             lengths = stream.held[slot.lengths]
             with b.when(b.differ(held.tensor.sizes[slot.growing_axis], lengths.room)):
-                length = longest(b, lengths.tensor)
-                with b.when(~fill_buffer(b, held, slot, held.tensor, length, lengths.room)):
+                length, paged = longest(b, lengths.tensor), is_paged(b, stream, slot)
+                with b.when(~resize(b, held, slot, length, lengths.room, paged)):
                     lengths.room = length  # A smaller call may still fit.
                     b.return_now(False)
-    return b.coerce(True)
-
-
-@routine
-def open_slots(b: Code, stream: Ref[NativeStream], plan: Ref[Plan]) -> Flag:
-    with b.when(b.is_null(stream.held)):
-        stream.held = libc.calloc(b, plan.slot_count, ctypes.sizeof(Held))
-        b.return_if(b.is_null(stream.held), False)
-        stream.count = plan.slot_count
     return b.coerce(True)
 
 
@@ -221,81 +299,9 @@ def measure(b: Code, stream: Ref[NativeStream], plan: Ref[Plan]) -> None:
     stream.length = length.value
 
 
-@routine
-def longest(b: Code, lengths: Ref[Tensor]) -> Int:
-    """Code of version 2 has one length for all items: the rows of a matrix without columns."""
-    b.return_if(b.equal(lengths.rank, 2), lengths.sizes[0])
-    most = variable(b, 0)
-    with b.loop(0, lengths.sizes[0]) as item:
-        most.value = b.max(most.value, Ref(b, ctypes.c_int64, lengths.data)[item])
-    return b.coerce(most.value)
-
-
-@routine
-def set_lengths(b: Code, lengths: Ref[Tensor], length: Int) -> None:
-    with b.when(b.equal(lengths.rank, 2)):
-        lengths.sizes[0] = length
-    with b.loop(0, tensors.count_of(b, lengths)) as item:
-        Ref(b, ctypes.c_int64, lengths.data)[item] = length
-
-
-@routine
-def fill_buffer(
-    b: Code, held: Ref[Held], slot: Ref[Slot], source: Ref[Tensor], length: Int, room: Int
-) -> Flag:
-    """Gives `held` a new buffer that starts as `source` does, which may be its old one."""
-    larger, shape = libc.zeroed_local(b, Held), local(b, Tensor)
-    tensors.assign(b, shape, source)
-    shape.sizes[slot.growing_axis] = room
-    b.return_if(~allocate(b, larger, shape, slot), False)
-    tensors.copy_first(b, larger.tensor, source, slot.growing_axis, length, slot.element_bytes)
-    drop(b, held)
-    tensors.assign(b, held.tensor, larger.tensor)
-    held.memory = larger.memory
-    return b.coerce(True)
-
-
-@routine
-def allocate(b: Code, held: Ref[Held], like: Ref[Tensor], slot: Ref[Slot]) -> Flag:
-    """Replaces what is held by zeros, if there is memory for them."""
-    nbytes = _bytes(b, like, slot)
-    b.return_if(nbytes >= heap.IMPOSSIBLE_BYTES, False)
-    memory = libc.calloc(b, nbytes + ALIGNMENT, 1)
-    b.return_if(b.is_null(memory), False)
-    drop(b, held)
-    tensors.assign(b, held.tensor, like)
-    held.memory = memory
-    held.tensor.data = b.offset(memory, -b.as_integer(memory) & (ALIGNMENT - 1))
-    return b.coerce(True)
-
-
-@routine
-def drop(b: Code, held: Ref[Held]) -> None:
-    with b.when(b.is_null(held.memory)):
-        heap.recycle(b, held.tensor.data)
-    libc.free(b, held.memory)
-    held.memory = held.tensor.data = None
-
-
 @contextmanager
 def _each_slot(
     b: Code, stream: Ref[NativeStream], plan: Ref[Plan]
 ) -> Iterator[tuple[Ref[Slot], Ref[Held]]]:
     with b.loop(0, stream.count) as number:
         yield plan.slots[number], stream.held[number]
-
-
-def _shape(b: Code, slot: Ref[Slot]) -> Ref[Tensor]:
-    """A tensor for the slot, whose sizes are all 0."""
-    shape = libc.zeroed_local(b, Tensor)
-    shape.dtype, shape.rank = slot.dtype, slot.rank
-    return shape
-
-
-def _bytes(b: Code, tensor: Ref[Tensor], slot: Ref[Slot]) -> Value:
-    return tensors.times(b, tensors.count_of(b, tensor), slot.element_bytes)
-
-
-def _room_for(least: Value) -> Value:
-    """It is odd, so that the heads of a cache do not fall into one set of the CPU's."""
-    return least + (-least & (LEAST_ROOM - 1)) + 1

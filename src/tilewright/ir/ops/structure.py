@@ -69,7 +69,8 @@ class Append(MultiResult):
 
     It goes to position `held` of `axis`, or for each item of the first axis to its own start. An
     item that would leave a gap after `held`, or reach beyond `length`, is left out and counted in
-    `misfits`. The check on that count also keeps the op alive where nothing reads its result.
+    `misfits`. The check on that count also keeps the op alive where nothing reads its result. What
+    an item leaves unwritten from `held` to `length` becomes zeros.
     """
 
     type: TensorType
@@ -77,6 +78,10 @@ class Append(MultiResult):
     held: Size
     length: Size
     misfits: Symbol
+    may_be_paged: bool = False
+    """Whether the input may be a table of pages, which nothing else reads."""
+    is_read_whole: Size = 1
+    """If so: 1 in a call whose readers need the result in one piece, or 0 if they take pages."""
 
     @property
     def binds(self) -> tuple[Symbol, ...]:

@@ -26,10 +26,9 @@ from tilewright.kernels.blocks import TASKS_PER_THREAD, THREADS, Blocks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.task import Task
-from tilewright.plans.kernels import AttentionKernel
+from tilewright.plans.kernels import AttentionKernel, has_few_queries
 from tilewright.vector.ir import Value
 
-FEW_QUERIES = 3
 PANELS_PER_POLL = 4
 
 
@@ -48,12 +47,10 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
     def finish(head: Head) -> None:
         task.invoke(sink, head.item(), *head.queries, 0, features, result, features, 0)
 
-    # Probabilities that are reweighed need their totals first, which only panels have.
-    needs_panels = node.op.reweigh or node.op.packed
-    few: Size = 0 if needs_panels else minimum(maximum(FEW_QUERIES + 1 - total, 0), 1)
+    few = has_few_queries(node)
     heads, tasks = product(q[:-2]), list[Size]()
     if few != 0:
-        rows = QueryRows(task, node, few)
+        rows = QueryRows(task, kernel, few)
         tasks.append(few * rows.tasks)
         with b.when(b.size(few) > 0):
             with b.when(~task.is_second_launch()):

@@ -15,27 +15,28 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, unflatten
 from tilewright.ir.sizes import Size, product
 from tilewright.kernels.attention.head import Head
+from tilewright.kernels.attention.stretches import STRETCH, Stretches
 from tilewright.kernels.blocks import CACHE_LINE, Blocks
 from tilewright.kernels.elements import Advance
 from tilewright.kernels.matrices import Matrix, address_of
 from tilewright.kernels.task import Task
+from tilewright.plans.kernels import AttentionKernel
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import Type, Value
 
-STRETCH = 128
 MOST_HEADS = 4
 MOST_UNROLLED = 16
 """In vectors of a row."""
 
 
 class QueryRows:
-    def __init__(self, task: Task, node: Node, is_used: Size) -> None:
+    def __init__(self, task: Task, kernel: AttentionKernel, is_used: Size) -> None:
         """`is_used` is 0 in a call whose queries are too many for this, and else 1."""
-        self.task, self.b, self.node = task, task.b, node
+        self.task, self.b, self.node = task, task.b, (node := kernel.anchor)
         q, k, v = node.operands[:3]
         self.dtype, self.batch, self.queries = working_type(node.dtype), q.shape[:-2], q.shape[-2]
         self.depth, self.features = q.shape[-1], v.shape[-1]
-        self.stretches, self.together = Blocks(k.shape[-2], STRETCH), _heads_that_share(k, v)
+        self.stretches, self.together = Stretches(task, kernel), _heads_that_share(k, v)
         self.tasks = product(self.batch) // self.together * self.stretches.count
         self._row = self.features + 2
         """For a query and a stretch: its weighted values, its highest score and its total."""
@@ -58,9 +59,9 @@ class QueryRows:
             Head(self.task, self.node, _member(index, self.together, i), (0, self.queries))
             for i in range(self.together)
         ]
-        keys = self.stretches.span(b, stretch, STRETCH)
+        keys = self.stretches.span(stretch)
         scores = [self.task.scratch(self.dtype, STRETCH) for _ in heads]
-        with b.each(self.queries) as query:
+        with self.stretches.located(heads[0].index, stretch), b.each(self.queries) as query:
             results = [self._partial_of(head, query, stretch) for head in heads]
             self._multiply_keys(heads, query, keys, scores)
             for head, own, result in zip(heads, scores, results, strict=True):

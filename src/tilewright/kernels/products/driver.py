@@ -7,6 +7,12 @@ A product may have several *parts*, whose results one sink combines: the gate an
 MLP, or the positions in a tile of Winograd's method.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
 from tilewright.ir.sizes import Size, maximum, minimum
 from tilewright.kernels.blocks import odd_lines
 from tilewright.kernels.launches import CallSite, Work, Worker, is_last_of, poll
@@ -22,42 +28,66 @@ from tilewright.vector.ir import POINTER, STATUS, Value
 
 BLOCKS_PER_POLL = 16
 
+Range: TypeAlias = tuple[Value, Value]
+"""A start and a length."""
 
-def walk(
-    site: CallSite,
-    plan: Plan,
-    cuts: Cuts,
-    parts: int,
-    a: Block,
-    b: Block,
-    sink: Closure,
-    cycles: Size,
-) -> Work:
-    keep, steps, itemsize = Captures(), maximum(cuts.depth.count, 1), plan.sums.itemsize
-    # With one block of K, a panel is finished at once, and the next can take its place.
-    is_deep = minimum(steps - 1, 1)
-    abreast = cuts.groups.size if b.pitch != 0 else 1
-    area = maximum(cuts.most_rows * (1 + is_deep * (cuts.groups.size - 1)), abreast) * plan.width
-    pitch = odd_lines(area, plan.sums)
-    grid, tasks = Grid.of(keep, cuts, plan.instruction, cycles)
-    driver = Driver(
-        grid=grid,
-        depth=Axis.of(keep, cuts.depth, steps),
-        columns=keep.size(cuts.columns),
-        width=keep.size(plan.width),
-        abreast=keep.size(abreast),
-        parts=keep.size(parts),
-        a_pitch=keep.size(a.pitch),
-        totals=keep.size(site.reserve(plan.sums, parts * pitch)),
-        pitch=keep.size(pitch),
-        itemsize=keep.size(itemsize),
-        is_deep=keep.size(is_deep),
-        a=keep.closure(a.source),
-        b=keep.closure(b.source),
-        multiply=keep.closure(multiplier(site, plan, a, b, cuts.most_rows)),
-        sink=keep.closure(sink),
-    )
-    return Work(keep.close(driver), tasks, cycles)
+
+@record
+class Walk:
+    """A product's operands, and how it is cut."""
+
+    plan: Plan
+    cuts: Cuts
+    parts: int
+    a: Block
+    b: Block
+    sink: Closure
+    cycles: Size
+
+    def work(self, site: CallSite) -> Work:
+        driver, tasks = self.driver(site, keep := Captures())
+        return Work(keep.close(driver), tasks, self.cycles)
+
+    def driver(self, site: CallSite, keep: Captures) -> tuple[Driver, Size]:
+        """With the number of tasks."""
+        plan, cuts = self.plan, self.cuts
+        grid, tasks = Grid.of(keep, cuts, plan.instruction, self.cycles)
+        driver = Driver(
+            grid=grid,
+            depth=Axis.of(keep, cuts.depth, maximum(cuts.depth.count, 1)),
+            columns=keep.size(cuts.columns),
+            width=keep.size(plan.width),
+            abreast=keep.size(self._abreast),
+            parts=keep.size(self.parts),
+            a_pitch=keep.size(self.a.pitch),
+            itemsize=keep.size(plan.sums.itemsize),
+            is_deep=keep.size(self._is_deep),
+            a=keep.closure(self.a.source),
+            b=keep.closure(self.b.source),
+            sink=keep.closure(self.sink),
+            **self.working_room(site, keep),
+        )
+        return driver, tasks
+
+    def working_room(self, site: CallSite, keep: Captures) -> dict[str, Any]:
+        """The driver's fields that depend on the size of a cell, and on the layout of A."""
+        plan, cuts = self.plan, self.cuts
+        rows = cuts.most_rows * (1 + self._is_deep * (cuts.groups.size - 1))
+        pitch = odd_lines(maximum(rows, self._abreast) * plan.width, plan.sums)
+        return {
+            "totals": keep.size(site.reserve(plan.sums, self.parts * pitch)),
+            "pitch": keep.size(pitch),
+            "multiply": keep.closure(multiplier(site, plan, self.a, self.b, cuts.most_rows)),
+        }
+
+    @property
+    def _is_deep(self) -> Size:
+        """With one block of K, a panel is finished at once, and the next can take its place."""
+        return minimum(maximum(self.cuts.depth.count, 1) - 1, 1)
+
+    @property
+    def _abreast(self) -> Size:
+        return self.cuts.groups.size if self.b.pitch != 0 else 1
 
 
 @record
@@ -83,11 +113,30 @@ class Driver(Worker):
     sink: Slot
 
     def define(self, frame: Frame, arguments: Values) -> Value:
-        with self.grid.cells_of(frame.b, arguments[0]) as cell:
-            self._multiply_cell(frame, cell, *arguments[1:])
+        (task, thread, context), own = (
+            arguments,
+            (partial(self.fetch, frame), partial(self.finish, frame)),
+        )
+        with self.grid.cells_of(frame.b, task) as cell:
+            self.multiply_cell(frame, cell, thread, context, *own)
         return frame.b.constant(Status.OK, STATUS)
 
-    def _multiply_cell(self, frame: Frame, cell: Cell, thread: Value, context: Value) -> None:
+    def fetch(self, frame: Frame, cell: Cell, depth: Range) -> Value:
+        return frame.invoke(self.a, 0, cell.item, *cell.rows, *depth, gives=POINTER)
+
+    def finish(self, frame: Frame, cell: Cell, columns: Range, totals: Value) -> None:
+        frame.invoke(self.sink, cell.item, *cell.rows, *columns, totals, self.width, self.pitch)
+
+    def multiply_cell(
+        self,
+        frame: Frame,
+        cell: Cell,
+        thread: Value,
+        context: Value,
+        fetch: Callable[[Cell, Range], Value],
+        finish: Callable[[Cell, Range, Value], None],
+    ) -> None:
+        """A joint product has a `fetch` and a `finish` of its own."""
         b, (item, rows, (first, panels)) = frame.b, cell
         width, parts, end = b.size(self.width), b.size(self.parts), first + panels
         abreast = b.select(rows[1] > 1, 1, b.size(self.abreast))
@@ -95,7 +144,7 @@ class Driver(Worker):
             with b.when(is_last_of(b, step, BLOCKS_PER_POLL)):
                 poll(b, thread, context)
             depth, is_last = self.depth.span(b, step), step + 1 >= b.size(self.depth.count)
-            a = frame.invoke(self.a, 0, item, *rows, *depth, gives=POINTER)
+            a = fetch(cell, depth)
             with b.loop(first, end, abreast) as panel:
                 count, column = b.min(abreast, end - panel), panel * width
                 columns = column, b.min(count * width, b.size(self.columns) - column)
@@ -117,4 +166,4 @@ class Driver(Worker):
                     sizes = rows[1], count, depth[1], step
                     frame.invoke(self.multiply, left, right, to, upcoming, *sizes)
                 with b.when(is_last):
-                    frame.invoke(self.sink, item, *rows, *columns, totals, width, self.pitch)
+                    finish(cell, columns, totals)

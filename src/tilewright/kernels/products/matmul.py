@@ -11,11 +11,12 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import coordinates, flatten, unflatten
 from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product
 from tilewright.kernels.blocks import Blocks, few_tasks
-from tilewright.kernels.launches import CallSite, Launch, Work
+from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Matrix, Strided
 from tilewright.kernels.products import sources
 from tilewright.kernels.products.cuts import Cuts
-from tilewright.kernels.products.driver import walk
+from tilewright.kernels.products.driver import Walk
+from tilewright.kernels.products.joint import launch_jointly
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Staging
 from tilewright.kernels.sinks import Epilogue
@@ -31,8 +32,11 @@ FINEST_ROWS = 12
 
 
 def launch_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
-    epilogues = Epilogue.all_of(site.body, kernel.anchors)
-    return site.launch(*(_work(site, x, _a_source, _shared_by_tasks) for x in epilogues))
+    return site.launch(*(walk.work(site) for walk in _walks(site, kernel)))
+
+
+def launch_joint_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
+    return launch_jointly(site, _walks(site, kernel))
 
 
 def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
@@ -44,7 +48,7 @@ def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
 
     taps = depthwise.type.count * product(depthwise.operands[1].shape[:-1])
     epilogue, cycles = Epilogue.of(site.body, matmul), taps // site.target.lanes(F32)
-    return site.launch(_work(site, epilogue, source, _taken_whole, cycles))
+    return site.launch(_walk(site, epilogue, source, _taken_whole, cycles).work(site))
 
 
 def _shared_by_tasks(panels: Size, items: Size, rows: Blocks) -> Blocks:
@@ -56,13 +60,18 @@ def _taken_whole(panels: Size, items: Size, rows: Blocks) -> Blocks:
     return Blocks(panels, MOST_PANELS)
 
 
-def _work(
+def _walks(site: CallSite, kernel: MatMulKernel) -> list[Walk]:
+    epilogues = Epilogue.all_of(site.body, kernel.anchors)
+    return [_walk(site, x, _a_source, _shared_by_tasks) for x in epilogues]
+
+
+def _walk(
     site: CallSite,
     epilogue: Epilogue,
     source: Callable[[Staging, Blocks, Matrix], Block],
     grouped: Callable[[Size, Size, Blocks], Blocks],
     source_cycles: Size = 0,
-) -> Work:
+) -> Walk:
     """That of the products that share an epilogue."""
     node, target = epilogue.products[0], site.target
     assert isinstance(node.op, Product)
@@ -87,7 +96,7 @@ def _work(
     streamed = len(rights) * items * (a.rows + height) * (words + 8) * result.columns
     cycles = streamed // target.lanes(plan.sums) + source_cycles
     left = source(staging, depth, a)
-    return walk(site, plan, cuts, len(rights), left, right, sink, cycles)
+    return Walk(plan, cuts, len(rights), left, right, sink, cycles)
 
 
 def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:

@@ -29,6 +29,12 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
     return keep.close(Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, *sizes))
 
 
+def most_rows_alike(plan: Plan, wanted: int) -> int:
+    """Blocks of up to so many rows all round as a single row does."""
+    widens_weights = plan.format and not plan.format.narrows_left
+    return min(wanted, plan.instruction.height if widens_weights else plan.rows)
+
+
 @record
 class _Operands:
     left: Left

@@ -22,7 +22,7 @@ from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Alignment, Matrix, Strided
 from tilewright.kernels.products import transforms
 from tilewright.kernels.products.cuts import Cuts
-from tilewright.kernels.products.driver import walk
+from tilewright.kernels.products.driver import Walk
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Source, Staging, in_place
@@ -53,7 +53,7 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width
     parts = node.op.positions
     closures = layer.tiles(cuts), layer.filters(), layer.sink()
-    return site.launch(walk(site, plan, cuts, parts, *closures, parts * streamed // lanes))
+    return site.launch(Walk(plan, cuts, parts, *closures, parts * streamed // lanes).work(site))
 
 
 @record

@@ -60,5 +60,6 @@ def hold_state(program: Program, context: Context) -> None:
         inputs=tuple(ports[name] for name in inputs),
         outputs=(*outputs, *map(Port, program.output_specs[first:])),
         state=tuple(states),
+        shares_steps=True,
     )
     program.pairs = {}

@@ -44,6 +44,9 @@ class Controls(ctypes.Structure):
     )
 
 
+_CALL: Fields = (ctypes.c_void_p, ctypes.py_object, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
+
+
 class Functions(ctypes.Structure):
     _fields_ = (
         ("open_heap", ctypes.PYFUNCTYPE(ctypes.c_void_p)),
@@ -53,18 +56,8 @@ class Functions(ctypes.Structure):
         ("recording_for", ctypes.c_void_p),  # It wraps `parallel_for`, and its state is a `Log`.
         ("rehearsed_entry", ctypes.c_void_p),  # The state of these two is a `Tape`.
         ("rehearsing_for", ctypes.c_void_p),
-        (
-            "run",
-            ctypes.PYFUNCTYPE(
-                ctypes.py_object,
-                ctypes.c_void_p,
-                ctypes.py_object,
-                ctypes.c_int64,
-                ctypes.c_int64,
-                ctypes.c_void_p,
-                ctypes.c_void_p,
-            ),
-        ),
+        ("run", ctypes.PYFUNCTYPE(ctypes.py_object, *_CALL)),
+        ("run_streams", ctypes.PYFUNCTYPE(ctypes.py_object, *_CALL, ctypes.c_int64)),
         ("stream", StreamFunctions),
     )
 

@@ -1,11 +1,15 @@
 """The records of a stream, which Python shares with the native runtime."""
 
 import ctypes
+from typing import TypeAlias
 
 from tilewright.runtime.abi import MAX_RANK, Tensor
 
 NONE = -1
 """In the place of a number of an input, an output, a slot or an axis."""
+
+Addresses: TypeAlias = ctypes.Array[ctypes.c_void_p]
+"""Those of several streams."""
 
 
 class SizeRule(ctypes.Structure):
@@ -37,6 +41,7 @@ class Slot(ctypes.Structure):
         ("least", SizeRule),  # For lengths: what a call reaches whatever it adds.
         ("kept_if", ctypes.c_int64),  # The output that says whether an empty one is a placeholder.
         ("is_steady", ctypes.c_int64),
+        ("may_be_paged", ctypes.c_int64),
     )
 
 
@@ -50,6 +55,7 @@ class Plan(ctypes.Structure):
         ("slot_count", ctypes.c_int64),
         ("input_count", ctypes.c_int64),  # The caller's.
         ("output_count", ctypes.c_int64),  # The caller's, which are the first of the code's.
+        ("shares_steps", ctypes.c_int64),
         ("slots", Slot * 0),
     )
 
@@ -63,6 +69,8 @@ class Held(ctypes.Structure):
         ("next", Tensor),  # What the call under way will leave, unless its data is null.
         ("is_new", ctypes.c_int64),  # Whether that call made `tensor`, and so chose its sizes.
         ("room", ctypes.c_int64),  # For lengths: how many positions their buffers have.
+        ("pages", ctypes.c_int64),  # For a buffer in pages: the entries of its table.
+        ("sharers", ctypes.c_void_p),  # A count of the other streams that hold it, or null.
     )
 
 
@@ -74,16 +82,27 @@ class NativeStream(ctypes.Structure):
         ("count", ctypes.c_int64),
         ("length", ctypes.c_int64),
         ("least_length", ctypes.c_int64),  # That after the last call to remake steady state.
+        ("is_paged", ctypes.c_int64),  # Whether the buffers that may be in pages are.
+        ("saved", ctypes.c_void_p),  # A list of what the call under way has overwritten.
     )
 
 
+_ADDRESS, _INT, _STATUS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int32
+
+
 class StreamFunctions(ctypes.Structure):
-    """Those of `runtimegen.stream`. Each takes a stream, and all but `reset` a plan."""
+    """Those of `runtimegen.stream` and `held`. Each takes a stream, and all but `reset` a plan.
+
+    `finish_all` takes the addresses of several.
+    """
 
     _fields_ = (
-        ("finish", ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 2, ctypes.c_int64)),
-        ("put", ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)),
-        ("length_of", ctypes.PYFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 2, ctypes.c_int64)),
-        ("truncate", ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 2, ctypes.c_int64)),
-        ("reset", ctypes.PYFUNCTYPE(None, ctypes.c_void_p)),
+        ("finish", ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT)),
+        ("finish_all", ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _INT)),
+        ("put", ctypes.CFUNCTYPE(_STATUS, *[_ADDRESS] * 3, _INT, _INT)),
+        ("share", ctypes.PYFUNCTYPE(_STATUS, *[_ADDRESS] * 3, _INT, _ADDRESS, _INT)),
+        ("read_pages", ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT, _ADDRESS)),
+        ("length_of", ctypes.PYFUNCTYPE(_INT, _ADDRESS, _ADDRESS, _INT)),
+        ("truncate", ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, _INT)),
+        ("reset", ctypes.PYFUNCTYPE(None, _ADDRESS)),
     )

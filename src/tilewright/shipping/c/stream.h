@@ -29,6 +29,13 @@ void ${name}_stream_open(${name}_stream *stream, ${name}_model *model);
 int32_t ${name}_stream_run(${name}_stream *stream, const tilewright_tensor *inputs,
     tilewright_tensor *outputs);
 
+// Runs `count` different streams of one model in one pass over the weights. Each gets the bits that
+// it would get alone. `inputs` has ${name}_STREAM_INPUT_COUNT tensors for each stream in turn, and
+// `outputs` room for ${name}_OUTPUT_COUNT for each, which ${name}_free_outputs frees one stream at a
+// time. A failed run leaves every stream as it was.
+int32_t ${name}_run_streams(${name}_stream *const *streams, int64_t count,
+    const tilewright_tensor *inputs, tilewright_tensor *outputs);
+
 // The length of the state that grows, or 0 if there is none.
 int64_t ${name}_stream_length(const ${name}_stream *stream);
 
