@@ -7,7 +7,9 @@ laid end to end, and that line is cut into equal *shares*, between two rows of a
     cells    │    144 rows    │    144 rows    │    144 rows    │
     shares   │  thread 0  │  thread 1  │  thread 2  │  thread 3 │
 
-A task is one cell of a share, or the part of it that the share has.
+A task is one cell of a share, or the part of it that the share has. A share that crosses
+from one cell to the next fetches the panels of both, so where that does not pay, each cell is cut
+among the same number of threads, and any others stay idle.
 """
 
 from __future__ import annotations
@@ -22,10 +24,10 @@ from tilewright.kernels.routines import Captures
 from tilewright.records import record
 from tilewright.targets import ProductInstruction
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import Value
+from tilewright.vector.ir import Arith, Value
 from tilewright.vector.symbolic import SizeBuilder
 
-CROSSING_ROWS = 4
+CROSSING_ROWS = 6
 """Going on to another cell means fetching other panels, which takes as long as so many rows."""
 
 FEWEST_ROWS = 4
@@ -99,13 +101,16 @@ class Grid:
     @contextmanager
     def cells_of(self, b: SizeBuilder, task: Value) -> Iterator[Cell]:
         """A loop over what a task has of each cell."""
-        rows, groups, shares, tasks = map(
-            b.size, (self.rows.count, self.groups.count, self.shares, self.tasks)
-        )
+        shares = b.size(self.shares)
+        rows, groups, tasks = map(b.size, (self.rows.count, self.groups.count, self.tasks))
         cells, whole = b.size(self.items) * rows * groups, b.size(self.rows.size)
         first, top, last, bottom = b.branch(
             (shares > 1) & (tasks < shares * MANY_CELLS),
-            lambda: self._part_of_share(b, task, cells),
+            lambda: b.branch(
+                self._is_worth_crossing(b, cells, _pinned(b, shares)),
+                lambda: self._part_of_share(b, task, _pinned(b, shares)),
+                lambda: self._part_of_cell(b, task, cells, _pinned(b, shares)),
+            ),
             lambda: [task, b.constant(0), b.min(task, cells - 1), whole],
         )
         with b.loop(first, last + 1) as cell:
@@ -118,25 +123,40 @@ class Grid:
                 panels = self.groups.span(b, cell - line * groups)
                 yield Cell(item, (start + low, high - low), panels)
 
-    def _part_of_share(self, b: SizeBuilder, task: Value, cells: Value) -> Values:
+    def _item_weight(self) -> Size:
+        """A cell weighs its rows times its panels."""
+        return (self.rows.total + CROSSING_ROWS * self.rows.count) * self.groups.total
+
+    def _is_worth_crossing(self, b: SizeBuilder, cells: Value, shares: Value) -> Value:
+        """Whether shares that cross between cells are shorter than the longest that does not."""
+        rows, panels = (b.size(minimum(x.size, x.total)) for x in (self.rows, self.groups))
+        return b.size(self.items * self._item_weight()) * (shares / cells) < rows * panels * shares
+
+    def _part_of_cell(self, b: SizeBuilder, task: Value, cells: Value, shares: Value) -> Values:
+        """As `_part_of_share`, where each cell has the same number of shares."""
+        each, granule = shares / cells, b.size(self.granule)
+        cell = task / each
+        block = b.arith("rem", cell / b.size(self.groups.count), b.size(self.rows.count))
+        granules = (self.rows.span(b, block)[1] - 1) / granule + 1
+        top, bottom = (granules * (task - cell * each + n) / each * granule for n in (0, 1))
+        return [cell, top, b.min(cell, cells - 1), bottom]
+
+    def _part_of_share(self, b: SizeBuilder, task: Value, shares: Value) -> Values:
         """Its first cell and the row at which it starts there, and the same for its end."""
-        shares = b.size(self.shares)
         each = b.size(self.tasks) / shares
         share = task / each
         turn = task - share * each
-        # Where the shares divide the cells, none crosses from one to the next.
-        crossing = b.select(b.arith("rem", shares, cells) > 0, b.constant(CROSSING_ROWS), 0)
-        (first, top), (last, bottom) = (self._locate(b, n, crossing) for n in (share, share + 1))
+        (first, top), (last, bottom) = (self._locate(b, n, shares) for n in (share, share + 1))
         count = last - first + b.min(bottom, 1)
         start, stop = (first + count * n / each for n in (turn, turn + 1))
         top = b.select(start > first, 0, top)
         return [start, top, stop - 1, b.select(stop > last, bottom, b.size(self.rows.size))]
 
-    def _locate(self, b: SizeBuilder, share: Value, crossing: Value) -> tuple[Value, Value]:
-        """The cell and the row at which a share starts. A cell weighs its rows times its panels."""
+    def _locate(self, b: SizeBuilder, share: Value, shares: Value) -> tuple[Value, Value]:
+        """The cell and the row at which a share starts."""
         blocks, panels = b.size(self.rows.count), b.size(self.groups.total)
-        item_weight = (b.size(self.rows.total) + crossing * blocks) * panels
-        place = b.size(self.items) * item_weight * share / b.size(self.shares)
+        item_weight = b.size(self._item_weight())
+        place = b.size(self.items) * item_weight * share / shares
 
         def enter(weight: Value) -> Value:
             """The number of the part that `place` is in, which then counts from its start."""
@@ -146,8 +166,13 @@ class Grid:
             return number
 
         item = enter(item_weight)
-        block = enter((b.size(self.rows.size) + crossing) * panels)
-        group = enter((self.rows.span(b, block)[1] + crossing) * b.size(self.groups.size))
+        block = enter((b.size(self.rows.size) + CROSSING_ROWS) * panels)
+        group = enter((self.rows.span(b, block)[1] + CROSSING_ROWS) * b.size(self.groups.size))
         granule = b.size(self.granule)
         row = enter(self.groups.span(b, group)[1] * granule) * granule
         return (item * blocks + block) * b.size(self.groups.count) + group, row
+
+
+def _pinned(b: SizeBuilder, x: Value) -> Value:
+    """A copy in the current branch, so that the builder hoists no division that follows from it."""
+    return b.perform(Arith("add"), [x, b.constant(0)], [x.type])[0]
