@@ -57,7 +57,19 @@ class Atomic:
         return self._update(ops.CompareSwap(order), FLAG, expected, new)
 
     def _update(self, op: ir.Op, result: Type, *operands: Operand) -> Value:
-        return self.b.emit(op, [self.address, *map(self.b.value, operands)], result)
+        b, values = self.b, [self.address, *map(self.b.value, operands)]
+        if b.runtime.architecture != "aarch64":
+            return b.emit(op, values, result)
+        name = ".".join(["lse", *vars(op).values()])
+        if name not in b.runtime.functions:
+            own = Code(b.runtime, name, [x.type for x in values], result)
+            own.function.attributes = '"target-features"="+lse"'
+            own.finish(own.emit(op, own.arguments, result))
+        return b.branch(
+            HAS_LSE(b).value.load() > 0,
+            lambda: b.call(name, values, result),
+            lambda: [b.emit(op, values, result)],
+        )[0]
 
 
 class Ref(Addressable, Generic[T]):
@@ -152,3 +164,10 @@ class Global(Generic[T]):
         size = ctypes.sizeof(self.layout)  # type: ignore[arg-type]
         op = ops.AddressOfGlobal(self.name, size, self.per_thread)
         return Ref(b, self.layout, b.emit(op, [], POINTER))
+
+
+HAS_LSE = Global("has_lse", AtomicWord)
+"""Whether Arm's atomics may be single instructions, and not loops that retry under contention.
+
+The two kinds work together, so it may be set at any time.
+"""

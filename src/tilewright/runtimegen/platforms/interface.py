@@ -39,7 +39,7 @@ class System(ABC):
 
     @abstractmethod
     def count_cpus(self) -> Value:
-        """Those that this process may run on."""
+        """The physical cores that this process may use. Efficient ones count only if all are."""
 
     # Waiting
 
@@ -98,6 +98,9 @@ class Cpu(ABC):
     @abstractmethod
     def swap_float_mode(self, mode: Operand) -> Value:
         """Sets the mode, and gives the one that it replaced."""
+
+    def prepare_atomics(self) -> None:  # noqa: B027
+        """Before threads contend for them. They are right without it."""
 
     @abstractmethod
     def hint_spinning(self) -> None: ...

@@ -4,7 +4,9 @@ import ctypes
 
 from tilewright.runtime.cpu import ArmFeature
 from tilewright.runtimegen import libc
-from tilewright.runtimegen.language import CFunction, Int, Int32, Pointer, local
+from tilewright.runtimegen.language import CFunction, Int, Int32, Pointer
+from tilewright.runtimegen.platforms.cores import CpuSet
+from tilewright.runtimegen.platforms.linux_cores import usable_cores
 from tilewright.runtimegen.platforms.posix import Posix
 from tilewright.vector.ir import Value
 
@@ -14,7 +16,6 @@ _sched_getaffinity = CFunction("sched_getaffinity", Int32, Int32, Int, Pointer)
 _sched_yield = CFunction("sched_yield", Int32)
 
 _MADV_HUGEPAGE = 14
-_MASK_WORDS = 128
 
 
 class Linux(Posix):
@@ -23,12 +24,9 @@ class Linux(Posix):
     only_if_loaded = 0x5  # RTLD_NOLOAD | RTLD_LAZY
 
     def count_cpus(self) -> Value:
-        b, mask = self.b, local(self.b, ctypes.c_int64, _MASK_WORDS)
-        libc.memset(b, mask, 0, 8 * _MASK_WORDS)
-        _sched_getaffinity(b, 0, 8 * _MASK_WORDS, mask)
-        return b.fold(
-            0, _MASK_WORDS, 1, [b.constant(0)], lambda i, n: [n[0] + libc.count_ones(b, mask[i])]
-        )[0]
+        allowed = libc.zeroed_local(self.b, CpuSet)
+        _sched_getaffinity(self.b, 0, ctypes.sizeof(CpuSet), allowed)
+        return usable_cores(self.b, "", allowed)
 
     def offer_core(self) -> None:
         _sched_yield(self.b)

@@ -17,7 +17,9 @@ from tilewright.runtimegen.language import (
     Ref,
     Routine,
     local,
+    variable,
 )
+from tilewright.runtimegen.platforms.cores import Tally, count_cpu
 from tilewright.runtimegen.platforms.interface import Bed, System
 from tilewright.vector.ir import Operand, Value
 
@@ -27,6 +29,11 @@ _find_module = CFunction("GetModuleHandleExW", Int32, Int32, Pointer, Pointer)
 _count_groups = CFunction("GetActiveProcessorGroupCount", Int32)
 _count_processors = CFunction("GetActiveProcessorCount", Int32, Int32)
 _set_group = CFunction("SetThreadGroupAffinity", Int32, Pointer, Pointer, Pointer)
+_get_group = CFunction("GetThreadGroupAffinity", Int32, Pointer, Pointer)
+_get_masks = CFunction("GetProcessAffinityMask", Int32, Pointer, Pointer, Pointer)
+_list_cpus = CFunction("GetSystemCpuSetInformation", Int32, Pointer, Int32, Pointer, Pointer, Int32)
+_module_named = CFunction("GetModuleHandleA", Pointer, Pointer)
+_find_function = CFunction("GetProcAddress", Pointer, Pointer, Pointer)
 _lock = CFunction("AcquireSRWLockExclusive", None, Pointer)
 _unlock = CFunction("ReleaseSRWLockExclusive", None, Pointer)
 _wait = CFunction("SleepConditionVariableSRW", Int32, Pointer, Pointer, Int32, Int32)
@@ -43,6 +50,7 @@ _ONLY_RESERVE_STACK = 0x10000
 _PIN_BY_ADDRESS = 0x5  # GET_MODULE_HANDLE_EX_FLAG_PIN and _FROM_ADDRESS
 _ALL_GROUPS = 0xFFFF
 _FOREVER = -1
+_THIS_PROCESS, _THIS_THREAD = -1, -2
 _RESERVE_AND_COMMIT, _READ_AND_WRITE, _RELEASE = 0x3000, 4, 0x8000
 
 _THREADS_STARTED = Global("threads_started", AtomicWord)
@@ -50,6 +58,17 @@ _THREADS_STARTED = Global("threads_started", AtomicWord)
 
 class _GroupAffinity(ctypes.Structure):
     _fields_ = (("mask", ctypes.c_int64), ("group", ctypes.c_int64))  # The rest is reserved.
+
+
+class _Cpu(ctypes.Structure):
+    """The start of a `SYSTEM_CPU_SET_INFORMATION`."""
+
+    _fields_ = (
+        ("size", ctypes.c_uint32),
+        ("unused", ctypes.c_uint32 * 2),
+        ("place", ctypes.c_uint32),  # From the low end: 16 bits of group, its number, its core's.
+        ("kind", ctypes.c_uint32),  # The third byte is higher for faster cores.
+    )
 
 
 class Windows(System):
@@ -65,7 +84,9 @@ class Windows(System):
         """Before Windows 11, a thread stays within one group of at most 64 processors."""
         b = self.b
         groups = b.convert(_count_groups(b), I64) & 0xFFFF
-        with b.when(groups > 1):
+        # This function came with Windows 11, where a group would only confine the thread.
+        newer = _find_function(b, _module_named(b, "kernel32"), "SetThreadSelectedCpuSetMasks")
+        with b.when((groups > 1) & b.is_null(newer) & b.equal(self._confinement(), 0)):
             affinity = libc.zeroed_local(b, _GroupAffinity)
             affinity.group = b.remainder(_THREADS_STARTED(b).value.add(1) + 1, groups)
             count = b.convert(_count_processors(b, b.convert(affinity.group, I32)), I64)
@@ -79,7 +100,33 @@ class Windows(System):
         _find_module(self.b, _PIN_BY_ADDRESS, address, local(self.b, ctypes.c_void_p))
 
     def count_cpus(self) -> Value:
-        return self.b.convert(_count_processors(self.b, _ALL_GROUPS), I64)
+        b, size, start = self.b, variable(self.b, 0), variable(self.b, 0)
+        tally, own = libc.zeroed_local(b, Tally), libc.zeroed_local(b, _GroupAffinity)
+        mask = self._confinement()
+        _get_group(b, b.as_address(b.constant(_THIS_THREAD)), own)
+        _list_cpus(b, None, 0, size, None, 0)
+        records = libc.calloc(b, size.value, 1)
+        with (
+            b.when(~b.is_null(records)),
+            b.when(b.differ(_list_cpus(b, records, b.convert(size.value, I32), size, None, 0), 0)),
+            b.repeat_while(lambda: start.value < size.value),
+        ):
+            cpu = Ref(b, _Cpu, b.offset(records, start.value))
+            place, rank = b.convert(cpu.place, I64), b.convert(cpu.kind, I64) >> 16 & 0xFF
+            group, number, core = place & 0xFFFF, place >> 16 & 63, place >> 24
+            is_in_mask = b.equal(group, own.group) & b.differ(mask >> number & 1, 0)
+            with b.when(b.equal(mask, 0) | is_in_mask):
+                count_cpu(b, tally, group * 256 + core, rank)
+            start.value += b.convert(cpu.size, I64)
+        libc.free(b, records)
+        every = b.convert(_count_processors(b, _ALL_GROUPS), I64)
+        return b.select(tally.cores > 0, tally.cores, every)
+
+    def _confinement(self) -> Value:
+        """The process's mask, if that leaves out some of its group. Or else 0."""
+        b, own, whole = self.b, variable(self.b, 0), variable(self.b, 0)
+        _get_masks(b, b.as_address(b.constant(_THIS_PROCESS)), own, whole)
+        return b.select(b.equal(own.value, whole.value), 0, own.value)
 
     def prepare(self, bed: Ref[Bed]) -> None:
         bed.lock[0], bed.condition[0] = 0, 0

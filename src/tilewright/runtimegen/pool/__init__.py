@@ -39,23 +39,36 @@ def parallel_for(
         workers = ensure_workers(b, helpers)
         with b.when(workers > 0), b.when(enter(b, run)):
             job = Ref(b, Job, run.job)
-            job.task, job.arguments, job.count = task, arguments, count
-            see_through(b, run, job, post(b, job, b.min(helpers, workers), workers))
+            ticket = post(b, job, task, arguments, count, b.min(helpers, workers), workers)
+            see_through(b, run, job, ticket)
             b.return_now(status_of(b, run))
+    with b.when(count <= 0):
+        poll(b, run, 0)
     shares.run_tasks(b, run, task, arguments, 0, count, 0)
-    return poll(b, run, 0)
+    return status_of(b, run)
 
 
 @routine
-def post(b: Code, job: Ref[Job], helpers: Int, workers: Int) -> Int:
+def post(
+    b: Code,
+    job: Ref[Job],
+    task: Pointer,
+    arguments: Pointer,
+    count: Int,
+    helpers: Int,
+    workers: Int,
+) -> Int:
     """Gives the job's ticket."""
     team = helpers + 1
-    job.piece_length = _divide_up(job.count, team * FIELD_MAX)
-    job.pieces.store(_divide_up(job.count, job.piece_length))
+    piece_length = _divide_up(count, team * FIELD_MAX)
+    pieces = _divide_up(count, piece_length)
     # Small teams of different runs get different workers.
     first_worker = b.remainder(_slot_of(b, job) * helpers, workers - helpers + 1)
     serial, _, _ = board.unpack(job.ticket.load())
     ticket = board.pack(serial + NEXT_SERIAL, first_worker, team)
+    # All at once, as the workers keep taking the line back to read it.
+    job.task, job.arguments, job.count, job.piece_length = task, arguments, count, piece_length
+    job.pieces.store(pieces)
     job.ticket.swap(ticket, Order.SEQUENTIAL)  # See `board.sleep`.
     return ticket
 

@@ -91,26 +91,31 @@ def _parts(b: Code, member: Ref[Member], share: Value) -> Value:
 def work(b: Code, member: Ref[Member]) -> Flag:
     """Runs tasks until none is left to claim. Gives false if the worker is called home first.
 
-    A range never grows, so one round of the shares is enough.
+    A range never grows, so one round of the shares is enough. Only the run's own thread must visit
+    them all. A worker doubles its stride at each that it finds empty, since every look takes a
+    cache line from that share's owner.
     """
     _, _, team = unpack(member.ticket)
-    share = variable(b, member.thread)
-    with b.loop(0, team):
-        b.return_if(~drain(b, member, share.value), False)
+    distance, stride, is_called = variable(b, 0), variable(b, 1), variable(b, False)
+    with b.repeat_while(lambda: distance.value < team):
+        ahead = member.thread + distance.value
+        finished = drain(b, member, b.select(ahead < team, ahead, ahead - team), is_called)
+        b.return_if(is_called.value, False)
         b.return_if(is_replaced(b, member), True)
         with b.when(b.is_null(member.worker)):
             b.return_if(is_done(b, member), True)
-        share.value = b.select(share.value + 1 < team, share.value + 1, 0)
+        stride.value = b.select(b.is_null(member.worker) | (finished > 0), 1, stride.value * 2)
+        distance.value += stride.value
     return b.coerce(True)
 
 
 @routine
-def drain(b: Code, member: Ref[Member], share: Int) -> Flag:
-    """As `work`, for one share."""
+def drain(b: Code, member: Ref[Member], share: Int, is_called: Ref[ctypes.c_bool]) -> Int:
+    """As `work`, for one share. Gives how many pieces it ran."""
     job, unclaimed = member.job, member.shares[share].range
     serial, _, _ = unpack(member.ticket)
     first, length = _pieces(member, share)
-    is_opener, is_called, finished = variable(b, False), variable(b, False), variable(b, 0)
+    is_opener, finished = variable(b, False), variable(b, 0)
     with b.repeat_while(lambda: ~is_called.value):
         word = unclaimed.load(Order.ACQUIRE)
         # Another serial is an earlier one, if the ticket is still posted after the range is read.
@@ -133,7 +138,7 @@ def drain(b: Code, member: Ref[Member], share: Int) -> Flag:
                 is_called.value = board.is_called_home(b, member.worker, job)
     with b.when(finished.value > 0):
         report(b, member, share, finished.value)
-    return ~b.coerce(is_called.value)
+    return b.coerce(finished.value)
 
 
 @contextmanager
@@ -159,10 +164,11 @@ def report(b: Code, member: Ref[Member], first_share: Int, pieces: Int) -> None:
     share, amount = variable(b, first_share), variable(b, pieces)
     with b.repeat():
         done = member.shares[share.value].done
-        total = done.add(amount.value, Order.ACQUIRE_RELEASE) + amount.value
-        b.return_if(b.equal(share.value, 0))
-        b.return_if(total < _parts(b, member, share.value))
-        done.store(0)
+        parts, is_root = _parts(b, member, share.value), b.equal(share.value, 0)
+        with b.when(is_root | (amount.value < parts)):  # Or else nobody else has a part to count.
+            total = done.add(amount.value, Order.ACQUIRE_RELEASE) + amount.value
+            b.return_if(is_root | (total < parts))
+            done.store(0)
         share.value, amount.value = (share.value - 1) / CHILDREN, 1
 
 

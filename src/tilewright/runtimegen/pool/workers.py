@@ -25,6 +25,7 @@ def ensure_workers(b: Code, wanted: Int) -> Int:
     present = count.load(Order.ACQUIRE)
     b.return_if((present >= wanted) | b.differ(is_hiring.load(), 0), present)
     b.return_if(b.differ(is_hiring.swap(1, Order.ACQUIRE), 0), present)
+    cpu(b).prepare_atomics()
     with b.loop(count.load(), wanted) as number:
         b.return_if(~start_worker(b, number), number)
         count.store(number + 1, Order.RELEASE)
