@@ -24,13 +24,14 @@ CONFIG = {
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int8": "I8"}
 
 
-def llama_weights(vocabulary=50, seed=0):
+def llama_weights(vocabulary=50, seed=0, width=32):
     """Every value is exact in f16 and in bf16."""
-    shapes = {"model.embed_tokens": (vocabulary, 32), "model.norm": (32,)}
-    layer = {"self_attn.q_proj": (32, 32), "self_attn.k_proj": (16, 32)}
-    layer |= {"self_attn.v_proj": (16, 32), "self_attn.o_proj": (32, 32)}
-    layer |= {"mlp.gate_proj": (64, 32), "mlp.up_proj": (64, 32), "mlp.down_proj": (32, 64)}
-    layer |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    shapes = {"model.embed_tokens": (vocabulary, width), "model.norm": (width,)}
+    layer = {"self_attn.q_proj": (32, width), "self_attn.k_proj": (16, width)}
+    layer |= {"self_attn.v_proj": (16, width), "self_attn.o_proj": (width, 32)}
+    layer |= {"mlp.gate_proj": (64, width), "mlp.up_proj": (64, width)}
+    layer |= {"mlp.down_proj": (width, 64)}
+    layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
     shapes |= {f"model.layers.{i}.{name}": x for i in range(2) for name, x in layer.items()}
     rng = np.random.default_rng(seed)
     return {

@@ -292,8 +292,8 @@ class Writer:
                 return self.data("text", text.encode(errors="replace") + b"\0")
             case ir.Data(content):
                 return self.data("data", content, ", align 8")
-            case ir.Reserve(nbytes):
-                return self.let(f"alloca [{nbytes} x i8], align 16")
+            case ir.Reserve(nbytes, alignment):
+                return self.let(f"alloca [{nbytes} x i8], align {alignment}")
             case ir.Load():
                 address, *mask = operands
                 kind = "gather" if address.type.shape else "load"

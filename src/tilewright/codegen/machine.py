@@ -15,7 +15,7 @@ from llvmlite.binding import ffi
 
 from tilewright.targets import Target
 
-_LLVM_NAMES = {"f64f64": "sme-f64f64"}
+_LLVM_NAMES = {"f64f64": "sme-f64f64", "amx": "amx-int8", "paired": "fast-dpwssd"}
 
 _TUNING = {"x86-64": ["fast-dpwssd"]}
 """Without it LLVM splits `vpdpwssd` in two, to shorten a latency that a microkernel hides."""

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,15 @@ ARM_FEATURES = {
 }
 
 
+class Trial(IntEnum):
+    """How a small product with AMX went, beside one with VNNI."""
+
+    FAILED = 0
+    """It is missing, is not permitted, faulted, or gave a wrong answer."""
+    SLOWER = 1
+    FASTER = 2
+
+
 _MIDR, _APPLE = Path("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1"), 0x61
 
 
@@ -64,10 +74,22 @@ def host_architecture() -> str:
 
 @cache
 def host_features() -> frozenset[str]:
-    """By LLVM's names."""
+    """All that code may use here, mostly by LLVM's names."""
     if host_architecture() == "aarch64":  # LLVM's own detection misses some of these.
         return frozenset(name for name, feature in ARM_FEATURES.items() if _has(feature))
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if "avx512vnni" in features:
+        features.add("paired")  # A way to use it.
+    if "amx-int8" in features and host_system() == "linux" and amx_trial() != Trial.FAILED:
+        features.add("amx")
+    return frozenset(features)
+
+
+@cache
+def amx_trial() -> Trial:
+    from tilewright.runtime import native
+
+    return Trial(native.functions().try_amx())
 
 
 def host_choices() -> frozenset[str]:
@@ -76,6 +98,10 @@ def host_choices() -> frozenset[str]:
     unwanted = {"sme", "f64f64"}  # One unit serves many cores, which are reported to outrun it.
     if "i8mm" in features and _is_apple():
         unwanted.add("i8mm")  # There `smmla` is no faster than `sdot`, and must arrange its B.
+    if "amx" in features and amx_trial() != Trial.FASTER:
+        unwanted.add("amx")
+    if "sse4a" not in features:
+        unwanted.add("paired")  # It needs the idle adders of AMD's CPUs, which alone have SSE4a.
     return features - unwanted
 
 

@@ -26,6 +26,7 @@ from tilewright.runtimegen.language import (
     variable,
 )
 from tilewright.runtimegen.platforms import system
+from tilewright.runtimegen.platforms.x86 import try_amx
 from tilewright.runtimegen.profile import recording_for, rehearsed_entry, rehearsing_for
 from tilewright.runtimegen.run import run_model
 from tilewright.vector.ir import STATUS, Value
@@ -86,6 +87,8 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.forget_workers = pool.forget_workers
     functions.run, functions.run_streams = run, run_streams
     stream.list_functions(functions.stream)
+    if (b.runtime.architecture, b.runtime.system) == ("x86-64", "linux"):
+        functions.try_amx = try_amx
 
 
 @routine

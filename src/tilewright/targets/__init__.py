@@ -14,6 +14,9 @@ __all__ = ["BASELINES", "Position", "ProductInstruction", "Target", "find_target
 BASELINES = {target.baseline: target for target in (x86.AVX512, x86.AVX2, sme.SME, arm.NEON)}
 """`host` is the first of these whose features are among `cpu.host_choices`."""
 
+_IMPLIED = {"amx": "avx512vnni", "paired": "avx512vnni"}
+"""Each of these extensions leaves products of few rows to another."""
+
 _NAME = re.compile(
     r"(?P<baseline>[^+]+?)(?P<extensions>(\+\w+)*)(-(?P<system>linux|macos|windows))?"
 )
@@ -37,6 +40,9 @@ def find_target(name: str) -> Target:
         raise UnsupportedError(
             f"target '{name}': {target.architecture} is not supported on {system}"
         )
+    if "amx" in added and system != "linux":
+        raise UnsupportedError(f"target '{name}': +amx is supported only on linux")
+    added |= {_IMPLIED[x] for x in added if x in _IMPLIED}
     return replace(target, features=target.features | added, system=system)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tilewright.ir.dtypes import I8, U8, DType
 from tilewright.targets.dot_products import DotProduct
+from tilewright.targets.mmla import SquareProduct
 from tilewright.targets.target import Position, Target, keeps_rows, swaps_rows_and_columns
 
 
@@ -22,6 +23,13 @@ def _dot(left: DType, right: DType, mnemonic: str, feature: str, **more: Any) ->
     return DotProduct.of(left, right, 4, _TILE, mnemonic, feature, intrinsic, **more)
 
 
+_DOTS = (
+    _dot(I8, I8, "sdot", "dotprod", block=384, speed=3),
+    _dot(U8, U8, "udot", "dotprod"),
+    _dot(U8, I8, "usdot", "i8mm"),
+    _dot(I8, U8, "usdot", "i8mm", block=384, speed=2.9),
+)
+
 NEON = Target(
     baseline="aarch64-neon",
     architecture="aarch64",
@@ -31,11 +39,6 @@ NEON = Target(
     product_tile=_TILE,
     byte_lookup="llvm.aarch64.neon.tbl1.v16i8",
     multiplies_by_lane=True,
-    products=(
-        _dot(I8, I8, "sdot", "dotprod", block=384, speed=3),
-        _dot(U8, U8, "udot", "dotprod"),
-        _dot(U8, I8, "usdot", "i8mm"),
-        _dot(I8, U8, "usdot", "i8mm", block=384, speed=2.9),
-    ),
+    products=(*map(SquareProduct.of, _DOTS, ("smmla", "ummla", "usmmla")), *_DOTS),
     absorbs_transpose=neon_absorbs_transpose,
 )

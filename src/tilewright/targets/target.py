@@ -83,7 +83,7 @@ class Target:
 
     @cached_property
     def instructions(self) -> tuple[ProductInstruction, ...]:
-        return tuple(x for x in self.products if x.feature in self.features)
+        return tuple(x for x in self.products if x.features <= self.features)
 
     def for_rows(self, rows: Size) -> Self:
         """The target to ask for the instruction of a product with so many rows."""

@@ -7,7 +7,9 @@ from tilewright.ir.dtypes import F32, I8, I16, I32, U8, DType
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import Coding
 from tilewright.records import record
+from tilewright.targets import amx
 from tilewright.targets.dot_products import DotProduct, in_order
+from tilewright.targets.paired import PairedSteps
 from tilewright.targets.target import Position, Target, keeps_rows, swaps_rows_and_columns
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
@@ -102,6 +104,7 @@ def _pair_sums(
 
 
 _YMM_TILE, _ZMM_TILE = (6, 2), (8, 3)
+_ZMM_VNNI = _vnni("avx512vnni", 16, _ZMM_TILE)
 
 AVX2 = Target(
     baseline="x86-64-avx2",
@@ -124,12 +127,14 @@ AVX512 = Target(
     baseline="x86-64-avx512",
     architecture="x86-64",
     features=AVX2.features | {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-    extensions=frozenset({"avx512vnni"}),
+    extensions=frozenset({"avx512vnni", "amx", "paired"}),
     vector_bytes=64,
     product_tile=_ZMM_TILE,
     byte_lookup="llvm.x86.avx512.pshuf.b.512",
     products=(
-        *_vnni("avx512vnni", 16, _ZMM_TILE),
+        *amx.beside(_ZMM_VNNI),
+        *(PairedSteps.of(x) for x in _ZMM_VNNI if x.left == I16),
+        *_ZMM_VNNI,
         *_pair_sums(
             "avx512bw",
             16,

@@ -263,11 +263,11 @@ class Builder:
     def data(self, content: bytes) -> Value:
         return self.emit(ir.Data(content), [], POINTER)
 
-    def reserve(self, nbytes: int) -> Value:
+    def reserve(self, nbytes: int, alignment: int = 16) -> Value:
         """Stack space, which is the same in every trip of a loop."""
         body = self.function.body
         address = Value(POINTER, body)
-        body.instructions.insert(0, Instruction(ir.Reserve(nbytes), (), (address,)))
+        body.instructions.insert(0, Instruction(ir.Reserve(nbytes, alignment), (), (address,)))
         return address
 
     def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:

@@ -59,8 +59,18 @@ class ProductInstruction:
         return ".".join([self.mnemonic, short_name(self.left), short_name(self.right)])
 
     @property
+    def features(self) -> set[str | None]:
+        """All that it needs."""
+        return {self.feature}
+
+    @property
     def is_plain(self) -> bool:
         return type(self) is ProductInstruction
+
+    @property
+    def reads_listed_rows(self) -> bool:
+        """Whether each row of A may lie at an address of its own. A matrix unit needs a stride."""
+        return self.unit is Registers
 
     @property
     def height(self) -> int:

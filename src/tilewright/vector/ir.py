@@ -125,6 +125,8 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self.block.builder.arith("mul", self, other)
 
+    __rmul__ = __mul__
+
     def __truediv__(self, other: Operand) -> Value:
         return self.block.builder.arith("div", self, other)
 
@@ -395,6 +397,7 @@ class Reserve(Op):
     """Stack space, for a function's outermost block."""
 
     nbytes: int
+    alignment: int = 16
 
 
 @record

@@ -26,6 +26,7 @@ from tilewright.vector.tiles import (
 
 def legalize(function: Function, unit: TileHolder) -> Function:
     b = Builder({}, function.name, [x.type for x in function.body.arguments])
+    unit.begin(b)
     b.finish(*_Splitter(b, unit).copy(function.body, b.arguments))
     return unit.finish(replace(function, body=b.function.body))
 

@@ -112,6 +112,10 @@ class TileHolder(ABC):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
+    def begin(self, b: Builder) -> None:
+        """Whatever a function must do before it uses a tile."""
+        return
+
     @abstractmethod
     def piece(self, tile: Type) -> Type:
         """The 2-D type that `tile` is cut into."""

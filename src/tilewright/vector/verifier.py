@@ -70,7 +70,7 @@ def _problem(
 def _mode_problem(kind: type[ir.Op], vectors: list[Type], streaming: bool) -> str | None:
     """Streaming mode has only scalable vectors, and a CPU need not have those outside it."""
     if not streaming:
-        needs_mode = kind in (ir.VectorScale, ir.OnTile) or any(x.scalable for x in vectors)
+        needs_mode = kind is ir.VectorScale or any(x.scalable for x in vectors)
         return "is illegal outside streaming mode" if needs_mode else None
     if any(type.dtype == ir.ADDRESS for type in vectors):
         return "gathers or scatters while streaming"

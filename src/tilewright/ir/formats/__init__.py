@@ -61,6 +61,8 @@ class NumberFormat:
     """Whether the instruction keeps two 16-bit sums in a word, and not one of 32 bits."""
     rotation: int = 0
     """The length of the runs of K that both operands are rotated in, if they are."""
+    addable: bool = False
+    """Whether values keep to half of their range, so that one of A and one of B can be added."""
 
     def __repr__(self) -> str:
         return f"{short_name(self.left)}*{self.coding}{' rotated' * bool(self.rotation)}"
@@ -82,6 +84,12 @@ class NumberFormat:
     def steps_per_word(self) -> int:
         """Of B."""
         return WORD_BITS // (self.ways * self.coding.low_bits)
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the instruction takes B's words as they are stored."""
+        coding = self.coding
+        return self.steps_per_word == 1 and not (coding.table or coding.own_zeros)
 
     @property
     def zero(self) -> int:
@@ -142,6 +150,8 @@ class NumberFormat:
         """
         left = FLOAT_LARGEST if self.left in FLOATS else extremes(self.left)[1]
         right = FLOAT_LARGEST if self.coding.native in FLOATS else (1 << self.coding.bits - 1) - 1
+        if self.addable:
+            left, right = left // 2, right // 2
         if self.takes_any_values:
             return Limits(left), Limits(right)
         capacity, terms = self._sums

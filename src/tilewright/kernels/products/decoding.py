@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 
 from tilewright.ir.dtypes import F16, F32, I32, U8, U16, U32
-from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats import ROUNDER, NumberFormat
 from tilewright.ir.formats.codings import OWN_ZERO, WORD_BITS, Field
 from tilewright.targets import Target
 from tilewright.vector import ir
@@ -60,6 +60,27 @@ class StoredBlock:
         if self.coding.offset:
             return self.b.fma(values, self.scale, self.offset)
         return values * self.scale
+
+    def added(
+        self,
+        sums: Value,
+        of_a: Callable[[int], Value],
+        total: Callable[[], Value],
+        spread: Callable[[Value], Value] = lambda row: row,
+    ) -> Value:
+        """The total, with the block's sums added. `of_a` reads a float of A's header."""
+        b, format, scale = self.b, self.format, spread(self.scale)
+        if not format.narrows_left:
+            return b.fma(sums, scale, total())
+        # One after the other, as the product of two scales may be too small for a float.
+        if format.bias:
+            scaled = b.fma(b.bitcast(sums, F32), scale, spread(self.scale * -ROUNDER))
+        else:
+            scaled = b.convert(sums, F32) * scale
+        added = b.fma(scaled, of_a(0), total())
+        if not self.coding.offset:
+            return added
+        return b.fma(spread(self.offset), of_a(format.left_header - 1), added)
 
     def _high_row(self, more: int) -> int:
         return self.coding.header_words + more // self.coding.served

@@ -11,7 +11,7 @@ from math import ceil, gcd, lcm
 from typing import NamedTuple
 
 from tilewright.ir.dtypes import F32, I32, I64, DType
-from tilewright.ir.formats import ROUNDER, NumberFormat
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products import words
@@ -62,6 +62,11 @@ class Microkernel(Routine):
     def unroll(self) -> int:
         """The steps in a trip of the inner loop."""
         return lcm(UNROLL, self.instruction.shape.k // self.instruction.ways)
+
+    def stored_depth(self, b: Builder, format: NumberFormat) -> Value:
+        if format.block > SHORT_BLOCK:
+            return Arguments(*b.arguments).depth
+        return b.constant(format.block * format.coding.low_bits // WORD_BITS)
 
     def define(self, frame: Frame, arguments: Values) -> None:
         streams = frame.b.function.streaming = self.instruction.unit.streams
@@ -174,9 +179,8 @@ class _Tile:
         self, target: Target, format: NumberFormat, unroll: int, upcoming: Values
     ) -> Values:
         b, given, coding, per_word = self.b, self.given, format.coding, format.steps_per_word
-        fixed = format.block * coding.low_bits // WORD_BITS
-        depth = b.constant(fixed) if format.block <= SHORT_BLOCK else given.depth
-        count = gcd(max(unroll // per_word, 1), fixed)
+        depth = self.kernel.stored_depth(b, format)
+        count = gcd(max(unroll // per_word, 1), format.block * coding.low_bits // WORD_BITS)
 
         def block(panel: Value, number: Value | int, carried: Values) -> Values:
             *a, ahead = carried
@@ -221,24 +225,13 @@ class _Tile:
         self, stored: StoredBlock, sums: Value, a: Values, total: Callable[[], Value]
     ) -> Value:
         """The total, with a block's sums added."""
-        b, type, format = self.b, self.type.of(F32), stored.format
+        b, type = self.b, self.type.of(F32)
         sums = self.instruction.joined(b, sums)
 
         def of_a(place: int) -> Value:
             return b.spread(b.bitcast(self._columns(a, place, 1)[0], F32), 1, type)
 
-        scale = b.spread(stored.scale, 0, type)
-        if not format.narrows_left:
-            return b.fma(sums, scale, total())
-        # One after the other, as the product of two scales may be too small for a float.
-        if format.bias:
-            scaled = b.fma(b.bitcast(sums, F32), scale, b.spread(stored.scale * -ROUNDER, 0, type))
-        else:
-            scaled = b.convert(sums, F32) * scale
-        added = b.fma(scaled, of_a(0), total())
-        if not format.coding.offset:
-            return added
-        return b.fma(b.spread(stored.offset, 0, type), of_a(format.left_header - 1), added)
+        return stored.added(sums, of_a, total, lambda row: b.spread(row, 0, type))
 
     def _add(self, total: Value, left: Value, right: Value, *depth: Value) -> Value:
         return self.b.contract(left, right, total, [*self.bounds, *depth], self.instruction.name)

@@ -10,13 +10,15 @@ from dataclasses import replace
 from tilewright.ir.dtypes import DType
 from tilewright.ir.formats import GRANULE, LONGEST_BIASED, NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
-from tilewright.ir.sizes import Size, ceil_div
+from tilewright.ir.sizes import Size, ceil_div, known_le, minimum
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products.microkernel import SHORT_BLOCK, Microkernel
+from tilewright.kernels.products.strips import StripKernel
 from tilewright.kernels.routines import Frame
 from tilewright.records import record
 from tilewright.targets import ProductInstruction
 from tilewright.vector.ir import Value
+from tilewright.vector.strips import StripInstruction
 
 
 @record
@@ -78,10 +80,23 @@ def _call(
     resume: Size,
     format: NumberFormat | None = None,
 ) -> None:
-    prefetches = panel.upcoming is not None
-    layout = panel.dtype, panel.width, a.by_columns
-    kernel = Microkernel(a.instruction, *layout, prefetches, format, a.is_listed)
-    # Spread over all the tiles of the block, so that the memory system is never flooded.
-    tiles = frame.b.let(ceil_div(rows, a.instruction.height))
+    b, x, prefetches = frame.b, a.instruction, panel.upcoming is not None
+    layout = panel.dtype, panel.width, a.by_columns, prefetches, format, a.is_listed
     addresses = a.address, panel.address, product, panel.upcoming or panel.address
-    frame.call(kernel, *addresses, a.stride, rows, *depth, resume, ceil_div(CACHE_LINE, tiles))
+
+    def call(kernel: Microkernel) -> tuple[()]:
+        # Spread over all the tiles of the block, so that the memory system is never flooded.
+        pace = ceil_div(CACHE_LINE, b.let(ceil_div(rows, kernel.instruction.height)))
+        frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace)
+        return ()
+
+    if not isinstance(x, StripInstruction):
+        call(Microkernel(x, *layout))
+        return
+    few, many = Microkernel(x.few_rows, *layout), StripKernel(x, *layout)
+    steps = depth[0] * (format.steps_per_word if format else 1)
+    spare = minimum(rows - x.fewest_rows, steps - x.fewest_steps)
+    if many.is_possible and not known_le(spare, -1):
+        b.branch(b.size(spare) >= 0, lambda: call(many), lambda: call(few))
+    else:
+        call(few)

@@ -59,6 +59,7 @@ class Functions(ctypes.Structure):
         ("run", ctypes.PYFUNCTYPE(ctypes.py_object, *_CALL)),
         ("run_streams", ctypes.PYFUNCTYPE(ctypes.py_object, *_CALL, ctypes.c_int64)),
         ("stream", StreamFunctions),
+        ("try_amx", ctypes.PYFUNCTYPE(ctypes.c_int64)),  # Only for Linux on x86-64.
     )
 
 

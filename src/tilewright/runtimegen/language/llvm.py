@@ -26,7 +26,7 @@ class _RoutineWriter(Writer):
 
     def attributes(self, function: Function) -> str:
         # The runtime uses none of the model's CPU features, so it can report that one is missing.
-        return 'nounwind "target-features"=""'
+        return "nounwind " + (function.attributes or '"target-features"=""')
 
     def instruction(self, instruction: Instruction) -> None:
         if not isinstance(instruction.op, ops.Repeat):

@@ -3,12 +3,14 @@
 import ctypes
 
 from tilewright.ir.dtypes import I32, I64
+from tilewright.runtime.cpu import Trial
 from tilewright.runtimegen.language import CFunction, Code, Flag, Int, Pointer, local, routine
 from tilewright.runtimegen.language.ops import CallMachineCode
+from tilewright.runtimegen.platforms import amx
 from tilewright.runtimegen.platforms.interface import Cpu
 from tilewright.vector.ir import INDEX, Operand, Value
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 
 X86_FEATURES = {
     "fma": (1, 0, _ECX, 12),
@@ -20,11 +22,13 @@ X86_FEATURES = {
     "avx512bw": (7, 0, _EBX, 30),
     "avx512vl": (7, 0, _EBX, 31),
     "avx512vnni": (7, 0, _ECX, 11),
+    "paired": (7, 0, _ECX, 11),  # A way to use VNNI.
+    "amx": (7, 0, _EDX, 25),
 }
 """CPUID's leaf, subleaf, register and bit."""
 
 _OSXSAVE_BIT = 27
-_AVX_STATE, _AVX512_STATE = 0x06, 0xE6
+_AVX_STATE, _AVX512_STATE, _AMX_STATE = 0x06, 0xE6, 0x600E6
 """The bits of XCR0 which say that the system saves those registers."""
 
 _stmxcsr = CFunction("llvm.x86.sse.stmxcsr", None, Pointer)
@@ -76,8 +80,19 @@ class X86(Cpu):
         _pause(self.b)
 
     def has_feature(self, name: str) -> Value:
+        if name == "amx":
+            return try_amx(self.b) > Trial.FAILED
         is_wide = name.startswith("avx512") and not self.system.enables_avx512_lazily
         return is_usable(self.b, *X86_FEATURES[name], _AVX512_STATE if is_wide else _AVX_STATE)
+
+
+@routine
+def try_amx(b: Code) -> Int:
+    """Gives a `Trial`. Unless that is a failure, all threads may then use AMX."""
+    for name in ("avx512vnni", "amx"):
+        b.return_if(~is_usable(b, *X86_FEATURES[name], _AMX_STATE), Trial.FAILED)
+    b.return_if(~amx.request_permission(b), Trial.FAILED)
+    return amx.try_apart(b)
 
 
 @routine

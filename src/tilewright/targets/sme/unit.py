@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.ir.dtypes import BOOL, I32
 from tilewright.targets.sme import mode
-from tilewright.targets.sme.allocation import allocate_tiles
+from tilewright.targets.sme.allocation import ZaAllocator
 from tilewright.targets.sme.slices import GRANULE, LONGEST_VECTOR, slice_instruction
 from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
@@ -113,7 +113,7 @@ class MatrixUnit(TileHolder):
         return sums
 
     def finish(self, function: Function) -> Function:
-        allocate_tiles(function)
+        ZaAllocator(function).allocate()
         return replace(function, attributes=mode.ATTRIBUTES, support=mode.SUPPORT)
 
 
