@@ -53,6 +53,8 @@ class Origin(NamedTuple):
 
 Found: TypeAlias = frozenset[Origin]
 
+_NOWHERE: Found = frozenset()
+
 
 @record
 class IndexFault:
@@ -96,7 +98,8 @@ class Origins:
         results: dict[Node, list[Found]] = {}
         for node in graph.nodes()[len(inputs) :]:
             op, operands = node.op, [found[x] for x in node.operands]
-            found[node] = _union([*operands, self._of_sizes(_sizes_in_elements(node))])
+            sizes = _sizes_in_elements(node)
+            found[node] = _union([*operands, self._of_sizes(sizes)] if sizes else operands)
             match op:
                 case ops.Kernel():
                     within = self._trace(op.body, operands)
@@ -175,7 +178,10 @@ def _counts_within(index: Node, bound: Size) -> bool:
 
 
 def _union(groups: Iterable[Found]) -> Found:
-    return frozenset[Origin]().union(*groups)
+    """Late in a decoder each holds every cache before it, so the largest is shared if it can be."""
+    largest, *others = sorted(groups, key=len, reverse=True) or [_NOWHERE]
+    further = [x for x in others if x is not largest and not x <= largest]
+    return largest.union(*further) if further else largest
 
 
 def _aside(notes: Iterable[str]) -> str:

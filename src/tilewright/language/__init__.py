@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +17,7 @@ from tilewright.language.sampling import TEMPERATURE, TOP_P, Logits, Sampler
 from tilewright.language.sources import local_path
 from tilewright.language.text import checked_stops, until_stop
 from tilewright.options import Bits
+from tilewright.runtime.shield import shielded
 
 _LIBRARIES = ("huggingface_hub", "jinja2", "tokenizers")
 
@@ -54,15 +56,18 @@ class LanguageModel:
         from tilewright.language.vocabulary import read_vocabulary
 
         path = local_path(source)
-        model = compile(
-            path,
-            precision=precision,
-            threads=threads,
-            cache=cache,
-            shapes={"input_ids": (1, None)},
-            outputs=["logits[:, -1]"],
-        )
-        self._vocabulary = read_vocabulary(path)
+        # The tokenizer is built while this thread waits for the weights to be hashed and read.
+        with shielded(), ThreadPoolExecutor(1, "tilewright-tokenizer") as pool:
+            vocabulary = pool.submit(read_vocabulary, path)
+            model = compile(
+                path,
+                precision=precision,
+                threads=threads,
+                cache=cache,
+                shapes={"input_ids": (1, None)},
+                outputs=["logits[:, -1]"],
+            )
+        self._vocabulary = vocabulary.result()
         self._stream, self._lock = model.stream(), threading.Lock()
         self._tokens: list[int] = []
         """The stream has read a prefix of these, wherever a call was interrupted."""

@@ -252,3 +252,10 @@ def test_keys_are_what_the_writer_was_given(tmp_path_factory, values):
     keys = {f"key {i}": x for i, x in enumerate(values)}
     path = write_gguf(tmp_path_factory.getbasetemp() / "keys.gguf", {}, keys)
     assert read_container(Files(path))[0].items() >= keys.items()
+
+
+def test_a_long_list_of_strings_is_read_or_skipped(tmp_path):
+    keys = {"words": ["ñ" * (i % 23) for i in range(30_000)] + ["long" * 50_000, ""], "next": 7}
+    path = write_gguf(tmp_path / "keys.gguf", {}, keys)
+    assert read_container(Files(path))[0].items() >= keys.items()
+    assert read_container(Files(path), texts=False)[0].items() >= {"words": [], "next": 7}.items()

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import struct
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,9 @@ _OTHER_TYPES |= {21: "IQ3_S", 22: "IQ2_S", 24: "I8", 25: "I16", 26: "I32", 27: "
 _OTHER_TYPES |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4"}
 
 
-def read_container(files: Files) -> tuple[dict[str, Any], dict[str, Stored]]:
-    """The first shard's keys, and the tensors of all."""
-    keys, tensors = _read_shard(files, files.first)
+def read_container(files: Files, texts: bool = True) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """The first shard's keys, and every tensor. Lists of strings stay empty without `texts`."""
+    keys, tensors = _read_shard(files, files.first, texts)
     split = Settings(keys, "split.")
     if (count := split.get("count", int, 1)) > 1:
         first, *others = names = shard_names(files.first)
@@ -40,7 +41,7 @@ def read_container(files: Files) -> tuple[dict[str, Any], dict[str, Stored]]:
         expect(split.get("no", int) == 0, f"it is not the first shard: give {first!r}")
         for number, name in enumerate(others, 1):
             with located(f"shard {name!r}"):
-                own, more = _read_shard(files, name)
+                own, more = _read_shard(files, name, False)
                 expect(own.get("split.no") == number, f"it is not shard {number + 1}")
             tensors += more
         wanted = split.get("tensors.count", int)
@@ -58,10 +59,10 @@ def shard_names(name: str) -> list[str]:
     return [f"{found[1]}-{i + 1:05}-of-{found[2]}.gguf" for i in range(int(found[2]) or 1)]
 
 
-def _read_shard(files: Files, name: str) -> tuple[dict[str, Any], list[Stored]]:
+def _read_shard(files: Files, name: str, texts: bool) -> tuple[dict[str, Any], list[Stored]]:
     with files.open(name) as file:
         expect(file.read(4) == b"GGUF", "it is not a GGUF file")
-        header = _Header(file)
+        header = _Header(file, texts)
         if (version := header.number(_U32)) not in (2, 3):
             kind = f"version {version}" if version & 0xFFFF else "big-endian"
             raise UnsupportedError(f"{kind} GGUF is not supported")
@@ -81,7 +82,8 @@ def _read_shard(files: Files, name: str) -> tuple[dict[str, Any], list[Stored]]:
 class _Header:
     """Reads in order. Every count is checked against what is left of the file."""
 
-    def __init__(self, file: io.BufferedReader) -> None:
+    def __init__(self, file: io.BufferedReader, texts: bool) -> None:
+        self._texts = texts
         self._file, self.size = file, os.fstat(file.fileno()).st_size
         self._left = self.size - file.tell()
 
@@ -105,18 +107,28 @@ class _Header:
         return count
 
     def string(self) -> str:
-        return self._strings(1)[0]
+        return self.take(self.number(_U64)).decode("utf-8", "replace")
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary has hundreds of thousands, so this loop calls no method of ours."""
-        read, left, width, strings = self._file.read, self._left, _U64.size, []
-        for _ in range(count):
-            length = int.from_bytes(read(width), "little")
-            if (left := left - width - length) < 0:
-                raise self._overrun()
-            strings.append(read(length).decode("utf-8", "replace"))
-        self._left = left
-        return strings
+        """A vocabulary has hundreds of thousands, so they are cut from large pieces of the file."""
+        strings: list[str] = []
+        length_at, width = _U64.unpack_from, _U64.size
+        while count:
+            piece, end = self._file.peek()[: self._left], 0
+            ends, size = [0], len(piece)
+            for _ in range(count):
+                if end + width > size or (end := end + width + length_at(piece, end)[0]) > size:
+                    break
+                ends.append(end)
+            self.take(ends[-1])
+            if self._texts:
+                strings += [
+                    piece[a + width : z].decode("utf-8", "replace") for a, z in pairwise(ends)
+                ]
+            if count := count - len(ends) + 1:
+                strings.append(self.string())  # It crosses into the next piece.
+                count -= 1
+        return strings if self._texts else []
 
     def value(self, type: int) -> Any:
         if type == _STRING:

@@ -51,7 +51,7 @@ _SCALES_BY_WIDTH = ("gemma3", 62)
 
 
 def read_gguf(files: Files) -> tuple[Decoder, Weights]:
-    keys, tensors = read_container(files)
+    keys, tensors = read_container(files, texts=False)
     family = Settings(keys).choice("general.architecture", _ARCHITECTURES)
     settings = Settings(keys, f"{family.architecture}.")
     weights = Weights(files, tensors, partial(_name_in_file, family))

@@ -1,6 +1,7 @@
 """Proofs that one size is at most another, and the extrema that they simplify."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tilewright.ir.sizes.expressions import (
@@ -19,9 +20,12 @@ from tilewright.ir.sizes.expressions import (
     from_terms,
     ints,
     is_static,
+    terms,
 )
 
 _MOST_STEPS = 4
+_MOST_TRIED = 16
+"""Proofs are short. A true claim that has none would otherwise cost hundreds of attempts."""
 _MOST_SEARCHED_TERMS = 12
 """A proof tries every atom at each step, which takes too long on a longer polynomial."""
 
@@ -32,29 +36,45 @@ _MOST_MERGED = 8
 def known_le(a: Size, b: Size) -> bool:
     """Whether `a <= b` can be proved. False means unknown."""
     margin = b - a
-    return _never_negative(margin, _MOST_STEPS) if isinstance(margin, Expr) else margin >= 0
+    return _never_negative(margin) if isinstance(margin, Expr) else margin >= 0
 
 
 @lru_cache(maxsize=1 << 14)
-def _never_negative(size: Size, steps: int) -> bool:
-    """Tries the numeric bounds, then one atom at a time at its least helpful symbolic bound."""
+def _never_negative(size: Expr) -> bool:
+    """Tries the numeric bounds of `size`, and then of what is no greater, the nearest first."""
+    if (verdict := _settled(size)) is not None:
+        return verdict
+    pending, seen = deque[tuple[Size, int]]([(size, 1)]), set[Size]()
+    while pending and len(seen) < _MOST_TRIED:
+        upper, steps = pending.popleft()
+        for lower in (x for x in _no_greater(upper) if x not in seen):
+            if verdict := _settled(lower):
+                return True
+            seen.add(lower)
+            if verdict is None and steps < _MOST_STEPS:
+                pending.append((lower, steps + 1))
+    return False
+
+
+def _settled(size: Size) -> bool | None:
+    """Whether it is never negative, as far as a search could tell. None if it takes one."""
     if not isinstance(size, Expr):
         return size >= 0
     # Most claims are false, and an example shows that much sooner than a search does.
     if any(value is not None and value < 0 for value in size.samples):
         return False
     low, high = size.bounds
-    if low >= 0 or high < 0 or steps == 0 or len(size.terms) > _MOST_SEARCHED_TERMS:
-        return low >= 0
-    for monomial, factor in size.terms.items():
+    return low >= 0 if low >= 0 or high < 0 or len(size.terms) > _MOST_SEARCHED_TERMS else None
+
+
+def _no_greater(size: Size) -> Iterator[Size]:
+    """It with one atom at a time at its least helpful symbolic bound."""
+    for monomial, factor in terms(size).items():
         for position, atom in enumerate(monomial):
             others = monomial[:position] + monomial[position + 1 :]
-            if any(other.bounds[0] < 0 for other in others):
-                continue
-            for worst in _upper_bounds(atom) if factor < 0 else _lower_bounds(atom):
-                if _never_negative(size + from_terms({others: factor}) * (worst - atom), steps - 1):
-                    return True
-    return False
+            if all(other.bounds[0] >= 0 for other in others):
+                for worst in _upper_bounds(atom) if factor < 0 else _lower_bounds(atom):
+                    yield size + from_terms({others: factor}) * (worst - atom)
 
 
 def _upper_bounds(atom: Atom) -> Iterable[Size]:
