@@ -1,4 +1,3 @@
-import pickle
 import sys
 
 import onnx
@@ -39,8 +38,6 @@ def test_the_source_is_neither_overwritten_nor_taken_once_changed(path, tmp_path
     (tmp_path / "m.weights").write_bytes(bytes(4096))
     with pytest.raises(tw.Error, match="has changed or is gone"):
         models[1].export(tmp_path / "c")
-    with pytest.raises(tw.Error, match="needs the model's source"):
-        pickle.loads(pickle.dumps(models[0])).export(tmp_path / "c")
 
 
 def test_a_pt2_file_without_pytorch(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from onnx import numpy_helper
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tests.frontends.onnx.support import parse, run_peer, weights
+from tests.frontends.onnx.support import data, parse, run_peer, single, weights
 from tests.shipping.tools import output_of, require
 from tests.support import assert_close
 from tilewright.cli import app
@@ -95,6 +95,17 @@ def test_narrow_weights_give_the_same_bits_in_shared_panels(precision):
     )
     np.testing.assert_array_equal(shared(x), alone(x))
     np.testing.assert_array_equal(shared(x[:1]), alone(x[:1]))
+
+
+@on_x86
+def test_a_recurrent_layer_shares_its_weights(without):
+    matrices = weights(1, 4 * 56, 8), weights(1, 4 * 56, 56) / 8
+    source, feed = single("LSTM", data(3, 2, 8), *matrices, hidden_size=56)
+    without("avx512")
+    model = tw.compile(source, target=BOTH)
+    wide, narrow = (max(x.constants, key=len) for x in model._code("").variants[0].by_target)
+    assert wide.size > matrices[1].nbytes and np.shares_memory(wide, narrow)
+    assert_close(model.run(feed)["y0"], run_peer(source, feed)[0])
 
 
 @on_x86

@@ -21,7 +21,6 @@ from tilewright.passes.context import Context, Remark
 from tilewright.passes.raising.scores import emit_primitives
 from tilewright.passes.tokenize.partition import MOST_MEMBERS
 from tilewright.plans.products import MOST_PANELS
-from tilewright.targets import Target
 
 
 class _NoCellError(Exception):
@@ -41,7 +40,7 @@ def fuse_recurrences(graph: Graph, context: Context) -> None:
         if not products:
             continue
         try:
-            results = _Cell(Builder(graph, node.sources), node, products).results(context.target)
+            results = _Cell(Builder(graph, node.sources), node, products).results(context)
         except _NoCellError as miss:
             message = f"the loop launches its kernels in each trip: {miss}"
             context.remarks.append(Remark("recur", "missed", node.sources, message))
@@ -100,14 +99,14 @@ class _Cell:
         outputs = self.op.body.outputs
         return outputs.index(outputs[place])
 
-    def results(self, target: Target) -> list[Node]:
+    def results(self, context: Context) -> list[Node]:
         b, op, body = self.outer, self.op, self.op.body
         cell = self.b.finish(*[self._scalar(body.outputs[i], self.index) for i in self.order])
         # Every state is kept for every step, which must not take far more memory than the loop.
         _need(self.has_sequence, "it reads no sequence")
         zeros = b.full(self.shape[1:], 0, self.product.dtype)
         initial = [self.given[body.inputs[i]] if i < op.carried else zeros for i in self.order]
-        layer = b.emit(Recurrence(cell, op.trips), self._panels(target), *initial, *self.inputs)
+        layer = b.emit(Recurrence(cell, op.trips), self._panels(context), *initial, *self.inputs)
         states = {place: b.index(layer, 0, i) for i, place in enumerate(self.order)}
         last = [b.index(states[i], 0, op.trips) for i in range(op.carried)]
         items = (states[self._state_of(i)] for i in range(op.carried, len(op.types)))
@@ -150,13 +149,15 @@ class _Cell:
         x = b.reshape(x, [shape[i] for i in used])
         return b.broadcast(b.transpose(x, map(used.index, sorted(used))), shape, sorted(used))
 
-    def _panels(self, target: Target) -> Node:
+    def _panels(self, context: Context) -> Node:
         b, gates, hidden, right = self.outer, self.gates, self.hidden, self.product.operands[1]
         if right.op == ops.Cast(F32) and right.operands[0].dtype in HALF_FLOATS:
             (right,) = right.operands
         axes = coordinate("@depth", hidden), coordinate("@column", gates * hidden)
         weights = self._outside(*through_views(right, axes), axes, right.shape)
-        instruction = target.multiply_add(self.product.dtype)
+        # The targets of one file share the panels of the one with the widest vectors.
+        widest = max(context.fleet, key=lambda x: x.vector_bytes, default=context.target)
+        instruction = widest.multiply_add(self.product.dtype)
         (whole,) = ints([round_up(hidden, instruction.shape.n)])
         width = min(instruction.panel_width(Symbol("columns")), whole)
         x = b.move_axis(b.reshape(weights, (hidden, gates, hidden)), 1, 0)

@@ -14,6 +14,7 @@ from tilewright.runtime.files import checked_path, refuse_overwriting
 from tilewright.runtime.instance import for_this_machine, nanoseconds, why_unrunnable
 from tilewright.runtime.native.streams import Addresses
 from tilewright.runtime.plan import StreamPlan
+from tilewright.runtime.shield import shielded
 from tilewright.runtime.stream import Stream, blaming_stream, run_together
 from tilewright.runtime.threads import thread_count
 from tilewright.runtime.variants import Build, Variants, refusal_in
@@ -161,12 +162,13 @@ class Model:
         """Writes `name`.o, `name`.h and `name`.weights for a C program, and gives their paths."""
         if not isinstance(name, str):
             raise Error(f"the name of an export is a string, not {name!r:.80}")
-        if self._source is None:
-            raise Error(
-                "an export needs the model's source, and this model has none: "
-                "give tw.compile the path of the source"
-            )
-        return self._source.export(checked_path(folder, "an export"), name)
+        path = checked_path(folder, "an export")
+        if self._source:
+            return self._source.export(path, name)
+        with shielded():
+            from tilewright.shipping.export import export_code
+
+            return export_code(self._code("exported").variants[0], path, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A default thread count is worked out again by the process that unpickles."""

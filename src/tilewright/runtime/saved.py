@@ -11,6 +11,7 @@ import struct
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -156,6 +157,10 @@ def _parse(whole: Bytes, label: str, filled: Iterable[int] = ()) -> Compilation:
     mixed: dict[object, Bytes] = {}
 
     def variant(item: dict[str, Any]) -> Executable:
+        first, *others = map(for_one_target, [item, *item.get("alternatives", [])])
+        return replace(first, alternatives=tuple(others))
+
+    def for_one_target(item: dict[str, Any]) -> Executable:
         """Version 1 has none of the entries that have a default here."""
         first, *units = map(code.read, item.get("objects", [code_size]))
         takes_block = not item.get("indirect", False)
@@ -181,7 +186,6 @@ def _parse(whole: Bytes, label: str, filled: Iterable[int] = ()) -> Compilation:
             guards=decode(item.get("guards", [])),
             takes_block=takes_block,
             launches=decode(item.get("launches", [])),
-            alternatives=tuple(map(variant, item.get("alternatives", []))),
         )
 
     try:
