@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright
+from tests.decoders import STATE, decoder
 from tests.frontends.onnx.support import data, single
 from tests.kernels.test_attention import attend
 from tests.kernels.test_convolution import Case
@@ -12,7 +13,7 @@ from tests.support import assert_close, program_of, random_array, random_inputs
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Softmax
-from tilewright.ir.dtypes import F32
+from tilewright.ir.dtypes import F32, I64
 from tilewright.ir.functions import Combiner
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.sizes import Symbol
@@ -38,7 +39,22 @@ def convolve(b, channels, filters):
     return b.emit(case.op(), b.input(F32, [1, N, 21, channels]), weights(b, *filters))
 
 
+def scatter(b, rows, columns):
+    """Many updates land on one element, where the order of their sum shows."""
+    data, updates = b.input(F32, [700, 150]), b.input(F32, [N, 150])
+    indices = (
+        b.iota(updates.shape, axis) if shape is None else b.input(I64, shape)
+        for axis, shape in enumerate((rows, columns))
+    )
+    return b.scatter(data, list(indices), updates, Combiner.SUM)
+
+
 KERNELS = {
+    "scatter of rows": lambda b: scatter(b, [N, 1], None),
+    "scatter within rows": lambda b: scatter(b, None, [N, 150]),
+    "scatter of elements": lambda b: scatter(b, [N, 150], [N, 150]),
+    "concat": lambda b: b.concat([b.input(F32, [N, 3001]), b.input(F32, [N, 77])], 1),
+    "concat of rows": lambda b: b.concat([b.input(F32, [N, 3001]) for _ in range(2)], 0),
     "matmul": lambda b: b.matmul(b.input(F32, [N, 300]), weights(b, 300, 1100)),
     "matmul of inputs": lambda b: b.matmul(b.input(F32, [5, N, 90]), b.input(F32, [5, 90, 210])),
     "attention": lambda b: attend(b, *(b.input(F32, [9, N, 32]) for _ in "qkv")),
@@ -70,3 +86,10 @@ def test_packed_weights_round_alike_however_few_rows_a_thread_gets():
     source, feed = single("MatMulNBits", data(17, 256), packed, scales, **attributes)
     executable = tilewright.compile(source, threads=1, cache=False)._executable
     agreed_result([Model(executable, threads) for threads in THREADS], feed)
+
+
+def test_threads_share_a_long_append():
+    executable = tilewright.compile(decoder("grouped"), state=STATE, cache=False)._executable
+    streams = [Model(executable, threads).stream() for threads in (1, 3, 64)]
+    for length in (90, 70, 1):
+        agreed_result(streams, {"x": random_array(np.random.default_rng(0), F32, (47, length, 32))})

@@ -5,7 +5,7 @@ import ctypes
 from tilewright.runtime.native.records import LaunchLine, Log, Tape, ThreadLine
 from tilewright.runtimegen import pool
 from tilewright.runtimegen.context import Run, poll
-from tilewright.runtimegen.language import Code, Int, Int32, Pointer, Ref, local, routine
+from tilewright.runtimegen.language import Code, Int, Int32, Pointer, Ref, local, routine, variable
 from tilewright.runtimegen.platforms import system
 from tilewright.runtimegen.pool.shares import run_tasks
 from tilewright.vector.ir import STATUS
@@ -24,9 +24,11 @@ def recording_for(
     b: Code, run: Ref[Run], task: Pointer, arguments: Ref[ctypes.c_int64], count: Int, threads: Int
 ) -> Int32:
     log = Ref(b, Log, run.model.wrapper_state)
-    launch = log.launches
-    log.launches = b.select(count > 0, launch + 1, launch)
-    with b.when((count <= 0) | (launch >= log.capacity)):
+    launch, is_kernel = log.launches, variable(b, False)
+    with b.when(count > 0):
+        is_kernel.value = arguments[0] >= 0
+    log.launches = b.select(is_kernel.value, launch + 1, launch)
+    with b.when(~is_kernel.value | (launch >= log.capacity)):
         b.return_now(pool.parallel_for(b, run, task, arguments, count, threads))
     line, timed = Ref(b, LaunchLine, log.launch_lines)[launch], local(b, Timed)
     timed.task, timed.arguments = task, arguments

@@ -96,5 +96,7 @@ def with_chief_sources(compiled: Compiled) -> Executable:
 
 def described(executable: Executable, number: int) -> tuple[str, Sources]:
     """Files of versions 1 and 2 do not describe their launches."""
+    if number < 0:
+        return "(copies)", ()
     launches = executable.launches
     return launches[number] if launches else (f"launch_{number}", ())

@@ -1,14 +1,15 @@
 """Kernels whose elements depend on one another: scans, scatters and the search for true ones."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
 from tilewright.ir.dtypes import BOOL, I64, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten, split_linear, unflatten
-from tilewright.ir.sizes import Shape, Size, product
-from tilewright.kernels.blocks import Blocks, short_tasks
+from tilewright.ir.sizes import Shape, Size, maximum, minimum, product
+from tilewright.kernels.blocks import Blocks, Span, short_tasks, team_for
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.scalars import pointwise
 from tilewright.kernels.task import TRIPS_PER_POLL, Task
@@ -19,6 +20,9 @@ from tilewright.vector.ir import Value
 
 BLOCK = 32
 """How many elements are tested at once, in the hope that none needs a closer look."""
+
+SEARCH_CYCLES = 16
+"""About what it costs a scatter's task to find that an update is another's."""
 
 
 @record
@@ -109,49 +113,84 @@ def emit_true_positions(task: Task, kernel: TruePositionsKernel) -> Launch:
 
 
 def emit_scatter(task: Task, kernel: ScatterKernel) -> Launch:
-    """One task, since updates may land on the same element and their order matters."""
+    """A task copies some rows, and then goes through all updates for those that land in them.
+
+    So the updates of one element keep their order.
+    """
     node, (address,) = kernel.anchor, task.outputs[kernel.anchor]
     assert isinstance(node.op, ops.Scatter)
     b, elements, dtype = task.b, task.elements, node.dtype
     (data, updates, *indices), combiner = node.operands, node.op.combiner
+    is_level, update_rows = _is_level(indices[:-1]), product(updates.shape[:-1])
+    cycles = data.type.count // 2 + 2 * updates.type.count
+    repeated = SEARCH_CYCLES * (update_rows if is_level else updates.type.count)
+    wanted = minimum(team_for(cycles), cycles // maximum(repeated, 1))
+    bands = Blocks.even(maximum(product(node.shape[:-1]), 1), wanted)
+    first, count = bands.span(b, task.index)
 
     def copy(index: Index) -> None:
         elements.store(elements.value(data, index), address, flatten(index, node.shape), dtype)
 
+    def is_own(index: Index) -> Value:
+        row = b.size(flatten(elements.checked_index(data, indices, index)[:-1], node.shape[:-1]))
+        return (row >= b.size(first)) & (row < b.size(first + count))
+
     def update(index: Index) -> None:
-        offset = flatten(elements.checked_index(data, indices, index), node.shape)
-        value = elements.value(updates, index)
-        if combiner:
-            value = pointwise.apply(b, combiner.value, elements.load(address, offset, dtype), value)
-        elements.store(value, address, offset, dtype)
+        with nullcontext() if is_level else b.when(is_own(index)):
+            offset = flatten(elements.checked_index(data, indices, index), node.shape)
+            value = elements.value(updates, index)
+            if combiner:
+                old = elements.load(address, offset, dtype)
+                value = pointwise.apply(b, combiner.value, old, value)
+            elements.store(value, address, offset, dtype)
 
-    _in_order(task, node.shape, copy, in_lanes=True)
-    _in_order(task, updates.shape, update, in_lanes=_lands_in_rows(indices))
-    return task.finish(1, 1)
+    own_rows = first, b.let(minimum(count, product(node.shape[:-1])))
+    _in_order(task, node.shape, own_rows, copy, in_lanes=True)
+    in_lanes, wanted_row = is_level and _lands_side_by_side(indices), is_own if is_level else None
+    _in_order(task, updates.shape, (0, update_rows), update, in_lanes, wanted_row)
+    return task.finish(bands.count, cycles)
 
 
-def _in_order(task: Task, shape: Shape, visit: Callable[[Index], None], in_lanes: bool) -> None:
+def _in_order(
+    task: Task,
+    shape: Shape,
+    rows: Span,
+    visit: Callable[[Index], None],
+    in_lanes: bool,
+    is_wanted: Callable[[Index], Value] | None = None,
+) -> None:
+    """`is_wanted` is asked about the first element of a row."""
     b, pieces = task.b, Blocks(product(shape[-1:]), TRIPS_PER_POLL)
-    with b.each(product(shape[:-1])) as row, b.each(pieces.count) as piece:
+    with b.each(sum(rows), rows[0], product(shape[:-1])) as row, b.each(pieces.count) as piece:
         task.poll_at(b.size(row), 64)
         with b.when(b.size(piece) > 0):
             task.poll()
         start, length = pieces.span(b, piece)
 
-        def visit_column(column: Size) -> None:
-            visit((*unflatten(row, shape[:-1]), start + column)[: len(shape)])
+        def at(column: Size) -> Index:
+            return (*unflatten(row, shape[:-1]), column)[: len(shape)]
 
-        if in_lanes:
-            task.elements.across(length, visit_column, pieces.total)
-        else:
-            task.elements.each(length, visit_column)
+        with b.when(is_wanted(at(0))) if is_wanted else nullcontext():
+            if in_lanes:
+                task.elements.across(length, lambda j: visit(at(start + j)), pieces.total)
+            else:
+                task.elements.each(length, lambda j: visit(at(start + j)))
 
 
-def _lands_in_rows(indices: Sequence[Node]) -> bool:
-    """Whether neighbours in a row of the updates land side by side, and so never collide."""
-    if not indices or not (index := coordinates("i", indices[0].shape)):
+def _is_level(indices: Sequence[Node]) -> bool:
+    """Whether each stays the same along a row of the updates."""
+
+    def varies(source: Node) -> bool:
+        index = coordinates("i", source.shape)
+        return bool(index) and index[-1] in variables(through_views(source, index)[1])
+
+    return not any(map(varies, indices))
+
+
+def _lands_side_by_side(indices: Sequence[Node]) -> bool:
+    """Whether the last index rises in ones along a row of the updates, so that none collide."""
+    if not indices or not (index := coordinates("i", indices[-1].shape)):
         return False
-    *others, (last, place) = (through_views(source, index) for source in indices)
+    last, place = through_views(indices[-1], index)
     linear = isinstance(last.op, ops.Iota) and split_linear(place[0], index[-1])
-    is_level = all(index[-1] not in variables(own) for _, own in others)
-    return bool(linear and linear[1] == 1 and is_level)
+    return bool(linear and linear[1] == 1)
