@@ -120,6 +120,12 @@ def test_every_variant_has_every_target(without):
         assert_close(again(x, [axis]), x.sum(axis))
 
 
+def test_sizes_that_depend_on_data_do_not_keep_targets_from_one_export(tmp_path):
+    model = tw.compile(parse("(float[n] x) => (int64[1, ?] y) { y = NonZero(x) }"), target=BOTH)
+    model.export(tmp_path, "m")
+    assert "// or else: avx2 f16c fma\n" in (tmp_path / "m.h").read_text()
+
+
 @on_x86
 def test_a_session_needs_only_one_target_that_runs(without):
     source, x = layer(16, 16), weights(2, 16)

@@ -10,6 +10,7 @@ from tilewright.errors import Error, UnsupportedError
 from tilewright.pipeline import Compiled
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.files import Chunk, write_atomically
+from tilewright.runtime.plan import StreamPlan
 from tilewright.runtime.sharing import joined
 from tilewright.runtimegen.machine import object_code, optimized
 from tilewright.shipping import interface
@@ -52,12 +53,18 @@ def export_code(executable: Executable, folder: Path, name: str) -> list[Path]:
 def _runtime(executable: Executable, name: str) -> tuple[str, list[str]]:
     """LLVM IR for the header's functions, and what it calls the entry of each target."""
     executable.require_tensors("the C export")
-    if any(x.interface != executable.interface for x in executable.alternatives):
+    if len(set(map(_signature, executable.by_target))) > 1:
         raise UnsupportedError("these targets keep state in different types: export each alone")
     entries = [f"{name}_entry{number or ''}" for number in range(len(executable.by_target))]
     return optimized(
         interface.runtime_source(executable, name, entries), executable.triple
     ), entries
+
+
+def _signature(executable: Executable) -> object:
+    """What one header and one runtime fix for all targets. The names of sizes may differ."""
+    dtypes = tuple(x.dtype for x in (*executable.inputs, *executable.outputs))
+    return dtypes, StreamPlan(executable).data
 
 
 def _write(executable: Executable, code: bytes, folder: Path, name: str) -> list[Path]:
