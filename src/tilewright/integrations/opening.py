@@ -4,11 +4,12 @@ An option that changes results is honoured, or else refused.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tilewright.integrations.ort_options import (
     data_folder_of,
     entry_of,
     is_native,
+    their_seed,
 )
 from tilewright.options import Function, Options, Precision, Targets, Weight
 from tilewright.records import record
@@ -68,8 +70,11 @@ class Opened:
     """The named sizes that the options give a number."""
     spare: Spare | None = None
     """For a call whose variant cannot be compiled."""
+    seed: int = 0
+    """For random operators that have none. With 0 they ask the system."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Without the seed, or every worker would draw the same numbers."""
         return Opened, (self.model, self.flushes_subnormals, self.fixed_sizes)
 
     @cached_property
@@ -118,7 +123,7 @@ class Opened:
         return converted
 
     def _results(self, feed: Mapping[str, Any], options: Any, adapted: bool) -> dict[str, Any]:
-        if options is None and not self.flushes_subnormals:
+        if options is None and not (self.flushes_subnormals or self._runs):
             return self.model.run(feed)
 
         def should_stop() -> bool:
@@ -128,13 +133,20 @@ class Opened:
             raise Error("the run was not started, as run_options.terminate is set")
         if adapted and is_native(options, "RunOptions") and isinstance(feed, Mapping):
             feed = {**feed, **adapter_inputs(options, self._omissible)}
-        earlier = CONTROLS.set(Controls(should_stop, self.flushes_subnormals))
+        number = next(self._runs) if self._runs else 0
+        seed = self.seed and self.seed + number
+        earlier = CONTROLS.set(Controls(should_stop, self.flushes_subnormals, number, seed))
         try:
             return self.model.run(feed)
         except StoppedError:
             raise Error("the run was stopped, as run_options.terminate is set") from None
         finally:
             CONTROLS.reset(earlier)
+
+    @cached_property
+    def _runs(self) -> Iterator[int] | None:
+        """Numbers them, if it matters: as in ONNX Runtime, a seed's draws go on from run to run."""
+        return count() if self.model._interface.statement.is_random else None
 
     @cached_property
     def _omissible(self) -> list[Port]:
@@ -197,6 +209,7 @@ def _open(source: Any, options: Any, settings: Settings, spare: Spare | None) ->
         )
     opened = Opened(model, entry_of(options, _FLUSH_SUBNORMALS) == "1")
     opened.fixed_sizes = held.sizes_among(opened.size_names) if held else {}
+    opened.seed = their_seed() if model._interface.statement.is_random else 0
     if spare:
         kept = held.as_they_were if held else deepcopy(options)
         versions = {x: version_of(x) for x in (model._source.files if model._source else ())}

@@ -1,7 +1,7 @@
 """What ONNX Runtime's own `SessionOptions` and `RunOptions` hold.
 
 They have setters for weights, sizes and LoRA adapters, and no getters. So ONNX Runtime opens a
-probe with them: a model without nodes, whose outputs show what it was given.
+probe with them: a tiny model, whose outputs show what it was given.
 """
 
 import ctypes
@@ -153,9 +153,21 @@ def adapter_inputs(run_options: Any, ports: Sequence[Port]) -> dict[str, Any]:
 @lru_cache(maxsize=16)
 def _adapter_probe(inputs: tuple[tuple[str, int], ...]) -> Any:
     declared = [probes.optional_input(*x) for x in inputs]
+    return _open_plainly(probes.model(dict(inputs), declared, []) if inputs else probes.empty())
+
+
+def their_seed() -> int:
+    """A number that `onnxruntime.set_seed` decides. It is 0 if nothing has imported that."""
+    if NATIVE_MODULE not in sys.modules:
+        return 0
+    (drawn,) = _open_plainly(probes.random()).run(["probe"], {}, None)
+    return int(drawn.view(np.int64)[0])
+
+
+def _open_plainly(probe: bytes) -> Any:
     options = _native().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL
-    return _open(probes.model(dict(inputs), declared, []) if inputs else probes.empty(), options)
+    return _open(probe, options)
 
 
 def _weight(session: Any, name: str) -> Weight:

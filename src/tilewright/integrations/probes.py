@@ -14,10 +14,12 @@ _IR_VERSION, _OPSET = 10, 21
 Part: TypeAlias = Any
 
 
-def model(outputs: Iterable[str], inputs: Iterable[Part], weights: Iterable[Part]) -> bytes:
-    """It has no nodes: each output is the input or the weight of its name."""
+def model(
+    outputs: Iterable[str], inputs: Iterable[Part], weights: Iterable[Part], *nodes: Part
+) -> bytes:
+    """An output that no node gives is the input or the weight of its name."""
     ports = {"input": list(inputs), "output": [{"name": name} for name in outputs]}
-    graph = {"name": "probe", "initializer": list(weights), **ports}
+    graph = {"name": "probe", "node": nodes, "initializer": list(weights), **ports}
     messages = vars(sys.modules["onnx"]) if "onnx" in sys.modules else _messages_alone()
     whole = messages["ModelProto"](
         ir_version=_IR_VERSION, opset_import=[{"version": _OPSET}], graph=graph
@@ -27,6 +29,12 @@ def model(outputs: Iterable[str], inputs: Iterable[Part], weights: Iterable[Part
 
 def empty() -> bytes:
     return model(["probe"], [], [weight("probe")])
+
+
+def random() -> bytes:
+    shape = {"name": "shape", "type": "INTS", "ints": [2]}
+    draw = {"op_type": "RandomUniform", "output": ["probe"], "attribute": [shape]}
+    return model(["probe"], [], [], draw)
 
 
 def weight(name: str) -> Part:

@@ -103,6 +103,8 @@ class Context(ctypes.Structure):
         ("append", ctypes.c_void_p),
         ("wait", ctypes.c_void_p),
         ("is_paged", ctypes.c_int64),  # 1 if all the state that may be in pages is, and else 0.
+        ("run_number", ctypes.c_int64),  # Random operators with a seed draw anew for each.
+        ("seed", ctypes.c_int64),  # For the other ones. With 0 they ask the system.
     )
 
 

@@ -47,6 +47,8 @@ class Statement:
     output_shapes: tuple[tuple[str, tuple[int | str | None, ...]], ...] = ()
     weights: tuple[str, ...] = ()
     """The names under which a session's options may replace one."""
+    is_random: bool = False
+    """Whether it may draw random numbers."""
 
 
 @record

@@ -165,6 +165,7 @@ def _begin(b: Code, timeout: Value, interval: Value, controls: Ref[Controls]) ->
     with b.when(~b.is_null(controls)):
         call.should_stop = controls.should_stop
         call.flushes_subnormals = controls.flushes_subnormals
+        call.run_number, call.seed = controls.run_number, controls.seed
     _set_alarm(b, call, time)
     call.thread_state = _release_gil(b)
     return call

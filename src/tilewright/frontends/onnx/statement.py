@@ -12,6 +12,11 @@ from tilewright.runtime.executable import Statement
 _NO_VERSION = (1 << 63) - 1
 """As ONNX Runtime gives it."""
 
+_RANDOM = {
+    *("Bernoulli", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+
 
 def statement_of(model: onnx.ModelProto, outputs: Collection[str]) -> Statement:
     """`outputs` are those that are given whole."""
@@ -29,7 +34,9 @@ def statement_of(model: onnx.ModelProto, outputs: Collection[str]) -> Statement:
         for x in model.graph.output
         if x.name in outputs
     )
-    return Statement((*fields, ("version", version)), tuple(shapes), tuple(_weight_names(model)))
+    graphs, nodes = contents_of(model)
+    weights, is_random = tuple(_weight_names(graphs, nodes)), any(map(_may_draw, nodes))
+    return Statement((*fields, ("version", version)), tuple(shapes), weights, is_random)
 
 
 def stored_weights(
@@ -42,11 +49,18 @@ def stored_weights(
         model = file.load()
     external = [x for x in model.graph.initializer if x.data_location == x.EXTERNAL]
     count = sum(x.data_location == x.EXTERNAL for x in tensors_of(*contents_of(model)))
-    return list(_weight_names(model)), {x.name: x for x in external}, count > len(external)
+    return (
+        list(_weight_names(*contents_of(model))),
+        {x.name: x for x in external},
+        count > len(external),
+    )
 
 
-def _weight_names(model: onnx.ModelProto) -> Iterator[str]:
-    graphs, nodes = contents_of(model)
+def _may_draw(node: onnx.NodeProto) -> bool:
+    return node.op_type in _RANDOM or (node.op_type == "Dropout" and len(node.input) > 2)
+
+
+def _weight_names(graphs: list[onnx.GraphProto], nodes: list[onnx.NodeProto]) -> Iterator[str]:
     names = [x.name for graph in graphs for x in graph.initializer]
     names += [x.values.name for graph in graphs for x in graph.sparse_initializer]
     names += [name for x in nodes if x.op_type == "Constant" for name in x.output]

@@ -41,6 +41,8 @@ class Controls(ctypes.Structure):
     _fields_ = (
         ("should_stop", ctypes.py_object),  # Called now and then during the run, unless null.
         ("flushes_subnormals", ctypes.c_int64),
+        ("run_number", ctypes.c_int64),  # These two are `abi.Context`'s.
+        ("seed", ctypes.c_int64),
     )
 
 
