@@ -46,9 +46,9 @@ ARM = [
     Case("precision=4", "aarch64-neon+dotprod", "sdot", 16, 4),
 ]
 I8MM = [
-    Case("bytes", "aarch64-neon+i8mm", "usmmla", 32, types=BYTES, routine="strip"),
-    Case("precision=8", "aarch64-neon+i8mm", "smmla", 32, 8, routine="strip"),
-    Case("precision=4", "aarch64-neon+i8mm", "smmla", 32, 4, routine="strip"),
+    Case("bytes", "aarch64-neon+dotprod+i8mm", "usmmla", 32, types=BYTES, routine="strip"),
+    Case("precision=8", "aarch64-neon+dotprod+i8mm", "smmla", 32, 8, routine="strip"),
+    Case("precision=4", "aarch64-neon+dotprod+i8mm", "smmla", 32, 4, routine="strip"),
 ]
 ZEN = [
     Case("precision=16", "x86-64-avx512+avx512vnni", "vpdpwssd", 32, 16),

@@ -21,7 +21,8 @@ def avx512_with(extension):
 
     def modelled(x):
         if hasattr(x, "few_rows"):
-            return replace(x, few_rows=modelled(x.few_rows))
+            split = {"registers": ""} if x.feature == "paired" else {}
+            return replace(x, few_rows=modelled(x.few_rows), **split)
         return Modelled(**vars(x) | {"feature": "avx2"})
 
     features = find_target("x86-64-avx2").features | target.features & {"amx", "paired"}

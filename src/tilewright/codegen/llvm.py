@@ -215,6 +215,9 @@ class Writer:
             case ir.Prefetch():
                 for_reading_into_l2 = [("i32", "0"), ("i32", "2"), ("i32", "1")]
                 self.call(None, "@llvm.prefetch.p0", self.arguments(operands) + for_reading_into_l2)
+            case ir.Fence(registers):
+                constraints = ",".join([*[registers] * len(operands), "~{memory}"])
+                self.call(None, f'asm sideeffect "", "{constraints}"', self.arguments(operands))
             case ir.OnTile(name):
                 self.call(None, f"@{name}", [self.true_to_type(x) for x in operands])
             case ir.Call():

@@ -39,6 +39,8 @@ NEON = Target(
     product_tile=_TILE,
     byte_lookup="llvm.aarch64.neon.tbl1.v16i8",
     multiplies_by_lane=True,
+    # The generic model is of an in-order core, for which loads are hoisted until sums spill.
+    tuning="neoverse-n1",
     products=(*map(SquareProduct.of, _DOTS, ("smmla", "ummla", "usmmla")), *_DOTS),
     absorbs_transpose=neon_absorbs_transpose,
 )

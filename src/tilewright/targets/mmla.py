@@ -11,7 +11,8 @@ from tilewright.vector.ir import Type, Value
 from tilewright.vector.strips import DEEPEST, PanelBlock, Strip, StripInstruction
 
 LANES = 4
-_WORDS = Type(I32, (LANES,))
+_WORDS, _HALVES = Type(I32, (LANES,)), Type(I64, (2,))
+_FENCE = ir.Fence("w")
 
 
 @record
@@ -49,7 +50,6 @@ class SquareProduct(StripInstruction):
         self, b: Builder, strip: Strip, block: PanelBlock, arranged: Values, to: Value
     ) -> None:
         pairs, across = PanelBlock(arranged[0], block.width, block.depth), block.width // 2
-        whole, two_words = block.depth & -LANES, Type(U64, (1,))
 
         def add(k: Value, more: int, lefts: Values, sums: Values) -> Values:
             """Two steps."""
@@ -58,16 +58,20 @@ class SquareProduct(StripInstruction):
                 right = b.load(_WORDS, pairs.at(b, k, more * block.width + j * LANES))
                 for i, left in enumerate(lefts):
                     added[i * across + j] = self.emit(b, added[i * across + j], left, right)
+                b.perform(_FENCE, added[j::across])
             return added
 
-        def four_steps(k: Value, sums: Values) -> Values:
-            strip.meanwhile(k, LANES)
-            rows = [
-                b.load(_WORDS.reinterpreted(I64), strip.at(b, i, k)) for i in range(strip.height)
-            ]
-            halves = zip(*map(partial(_zips, b), rows[::2], rows[1::2]), strict=True)
-            for more, lefts in zip((0, 2), halves, strict=True):
-                sums = add(k, more, lefts, sums)
+        def whole_steps(count: int, k: Value, sums: Values) -> Values:
+            strip.meanwhile(k, count)
+            for first in range(0, count, LANES):
+                zipped = []
+                for i in range(0, strip.height, 2):
+                    rows = (strip.load(b, _HALVES, row, k + first) for row in (i, i + 1))
+                    zipped.append(_zips(b, *rows))
+                    b.perform(_FENCE, zipped[-1])
+                halves = zip(*zipped, strict=True)
+                for more, lefts in zip((first, first + 2), halves, strict=True):
+                    sums = add(k, more, lefts, sums)
             return sums
 
         def last_steps(k: Value, sums: Values) -> Values:
@@ -79,14 +83,17 @@ class SquareProduct(StripInstruction):
                 low, high = (
                     b.convert(b.load(Type(U32), strip.at(b, i, x)), U64) for x in (k, second)
                 )
-                rows.append(b.splat(low | high << 32 & kept, two_words))
+                rows.append(b.splat(low | high << 32 & kept, Type(U64, (1,))))
             lefts = [b.shuffle(x, y, (0, 1)) for x, y in zip(rows[::2], rows[1::2], strict=True)]
             return add(k, 0, lefts, sums)
 
-        zeros = [b.constant(0, _WORDS)] * (strip.height // 2 * across)
-        sums = b.fold(0, whole, LANES, zeros, four_steps)
+        sums: Values = [b.constant(0, _WORDS)] * (strip.height // 2 * across)
+        done = b.constant(0)
+        for count in 2 * LANES, LANES:
+            sums = b.fold(done, block.depth & -count, count, sums, partial(whole_steps, count))
+            done = block.depth & -count
         if not block.decoded:
-            sums = b.fold(whole, block.depth, 2, sums, last_steps)
+            sums = b.fold(done, block.depth, 2, sums, last_steps)
         for place in range(0, len(sums), 2):
             i, j = divmod(place, across)
             squares = (b.bitcast(x, I64) for x in sums[place : place + 2])

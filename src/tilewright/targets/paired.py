@@ -17,6 +17,7 @@ from tilewright.ir.dtypes import I16, I32, DType
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import Coding
 from tilewright.records import record
+from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.instructions import ProductInstruction
 from tilewright.vector.ir import Operand, Type, Value
@@ -26,6 +27,9 @@ from tilewright.vector.strips import PanelBlock, Strip, StripInstruction
 @record
 class PairedSteps(StripInstruction):
     fewest_rows, fewest_steps, takes_columns = 18, 24, True
+
+    registers: str = "v"
+    """LLVM's letter for those that hold the sums, if one holds a whole vector."""
 
     @staticmethod
     def of(dot: ProductInstruction) -> "PairedSteps":
@@ -62,11 +66,13 @@ class PairedSteps(StripInstruction):
         terms = self._terms_of_rows(b, strip, third)
 
         def word(i: int, k: Value) -> Value:
-            return b.bitcast(b.splat(b.load(Type(I32), strip.at(b, i, k)), self._words), I16)
+            return b.bitcast(b.splat(strip.load(b, Type(I32), i, k), self._words), I16)
 
         def add(sums: list[Value], i: int, factors: list[tuple[Value, Value]]) -> None:
             for place, pair in enumerate(factors, i * across):
                 sums[place] = self.emit(b, sums[place], *pair)
+            if self.registers:
+                b.perform(ir.Fence(self.registers), sums[i * across : (i + 1) * across])
 
         def three_steps(k: Value, carried: Values) -> Values:
             """A row's paired step is followed by another's plain one, to keep the pipes even."""

@@ -77,6 +77,11 @@ class ProductInstruction:
         """The multiple of rows that wastes nothing."""
         return self.tile[0]
 
+    @property
+    def granule(self) -> int:
+        """The multiple of rows that it takes the time of, however few there are."""
+        return self.height if self.unit.streams else 1
+
     def panel_width(self, columns: Size) -> int:
         """The widest panel of B that the tile allows, unless a narrower one wastes less."""
         lanes, widest = self.shape.n, self.tile[1]

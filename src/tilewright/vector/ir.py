@@ -393,6 +393,17 @@ class Prefetch(Op):
 
 
 @record
+class Fence(Op):
+    """`(*vectors)` are computed before any later load. It is no instruction.
+
+    In a loop that has no register to spare, it keeps LLVM from loading ahead until sums spill.
+    """
+
+    registers: str
+    """LLVM's letter for their kind."""
+
+
+@record
 class Reserve(Op):
     """Stack space, for a function's outermost block."""
 

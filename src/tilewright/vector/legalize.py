@@ -151,6 +151,8 @@ class _Splitter:
             case ir.Splat():
                 (self.repeated[results[0]],) = scalar = self._flat(operands)
                 self._define(results, [b.emit(op, scalar, results[0].type)])
+            case ir.Reserve(nbytes, alignment):
+                self._define(results, [b.reserve(nbytes, alignment)])
             case ir.Line():
                 self.lines[results[0]] = self._line(operands[0], op)
             case ir.Stack():

@@ -1,6 +1,7 @@
 """From the vector IR that kernels write to what LLVM may be given."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.errors import UnsupportedError
 from tilewright.vector import ir
@@ -19,6 +20,8 @@ def lower_function(function: Function, machine: Machine) -> Function:
     if function.streaming or _holds_tiles(function.body):
         function = legalize(function, _unit_of(function, machine)(machine))
     verify(function)
+    if machine.tuning and not function.streaming:
+        return replace(function, attributes=f'"tune-cpu"="{machine.tuning}"')
     return function
 
 

@@ -14,7 +14,7 @@ from tilewright.ir.formats.codings import Coding
 from tilewright.records import record
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.instructions import ProductInstruction, Shape
-from tilewright.vector.ir import Operand, Value
+from tilewright.vector.ir import Operand, Type, Value
 
 DEEPEST = 256
 """The most steps of K in a block. So many of a panel stay in the first cache."""
@@ -54,6 +54,10 @@ class Strip:
             start = self.rows[row]
         return b.offset(start, self.strides[1] * step, I32)
 
+    def load(self, b: Builder, type: Type, row: int, step: Value) -> Value:
+        """The mask only keeps `step` one index for all rows. LLVM would step each address."""
+        return b.load(type, self.at(b, row, step & 2 * DEEPEST - 1))
+
 
 @record(kw_only=True)
 class StripInstruction(ProductInstruction):
@@ -85,6 +89,10 @@ class StripInstruction(ProductInstruction):
     def heights(self, width: int) -> tuple[int, ...]:
         """Those of its strips, the tallest first. None exceeds `fewest_rows` but the first."""
         return (self.height,)
+
+    @property
+    def granule(self) -> int:
+        return self.heights(self.tile[1])[-1]
 
     def cost(self, width: int, columns: int) -> float:
         return inf if width % self.few_rows.shape.n else self.few_rows.cost(width, columns)

@@ -89,7 +89,7 @@ class Grid:
         keep: Captures, cuts: Cuts, instruction: ProductInstruction, cycles: Size
     ) -> tuple[Grid, Size]:
         """With the number of tasks."""
-        granule = 1 if instruction.unit.computes else instruction.height
+        granule = instruction.granule
         lines, rows = cuts.items * cuts.groups.count, cuts.rows
         most = lines * (rows.total // max(FEWEST_ROWS, granule))
         shares = maximum(minimum(team_for(cycles), most), 1)

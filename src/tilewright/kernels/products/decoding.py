@@ -87,9 +87,11 @@ class StoredBlock:
 
     def _codes(self, low: Value, high: Value | None, step: int, more: int) -> Value:
         coding, format = self.coding, self.format
-        codes = low >> step * coding.low_bits
-        if format.steps_per_word > 1 and (format.ways > 1 or step + 1 < format.steps_per_word):
-            codes &= self._each_way((1 << coding.low_bits) - 1)
+        if step + 1 < format.steps_per_word:
+            codes = low >> step * coding.low_bits & self._each_way((1 << coding.low_bits) - 1)
+        else:  # The top of each way needs no mask, where a CPU can shift lanes so narrow.
+            ways = self.b.bitcast(low, {1: U32, 2: U16, 4: U8}[format.ways]) if step else low
+            codes = self.b.bitcast(ways >> step * coding.low_bits, U32)
         if high:
             shift = (step - 1) * coding.low_bits + more % coding.served * coding.high_bits
             tops = high >> shift if shift > 0 else high << -shift

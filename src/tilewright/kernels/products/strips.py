@@ -136,14 +136,16 @@ class _Block:
         if not self.kernel.prefetches:
             return
         before, size = self.stored
-        pace = _rounded_up(b, size, _rounded_up(b, self.given.rows, tallest) * depth)
+        pace = _rounded_up(b, size, (self.given.rows + tallest - 1) / tallest * depth)
         ahead = b.offset(b.offset(self.given.upcoming, before + number * depth * pace), step * pace)
         if self.x.runs_apart:
             with b.loop(0, pace * count, CACHE_LINE) as line:
                 b.prefetch(b.offset(ahead, line))
             return
         # As many as the fewest strips need, since a loop here would cost more than it saves.
-        for offset in range(0, count * self.row_bytes * tallest // self.x.fewest_rows, CACHE_LINE):
+        per_word = self.kernel.format.steps_per_word if self.kernel.format else 1
+        most = count * self.row_bytes * tallest // (self.x.fewest_rows * per_word)
+        for offset in range(0, most, CACHE_LINE):
             b.prefetch(b.offset(ahead, offset))
 
     def _add_rows(self, sums: Value, start: Value, stop: Value) -> None:
@@ -225,6 +227,6 @@ class _ScaledBlock(_Block):
         return self.blocks[column].added(sums, of_a, partial(b.load, self.vector.of(F32), total))
 
 
-def _rounded_up(b: Builder, dividend: Operand, divisor: Operand) -> Value:
+def _rounded_up(b: Builder, dividend: Operand, divisor: Value) -> Value:
     """The quotient. It may be worked out ahead of a test that the divisor is not 0."""
     return (b.value(dividend) + divisor - 1) / b.max(divisor, 1)
