@@ -334,6 +334,8 @@ class Attention(Composite):
         if not self.packed:
             return self._attend(b, operands)
         rows, padded = {side: Rows(*x) for side, x in self.tables(operands).items()}, [*operands]
+        if any(own.total == 0 for own in rows.values()):
+            return b.full(self.infer(*(x.type for x in operands)).shape, 0, self.dtype)
         for side, own in rows.items():
             for slot in side.operands:
                 shape = self.padded_shape(operands, slot)

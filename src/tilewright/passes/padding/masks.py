@@ -92,6 +92,7 @@ class Masks:
         if refusal := self._refusal(op, extras):
             self.refusals.setdefault(refusal, node)
             return None
+        inputs.sort(key=lambda x: x.shape[1:] != k.shape[-2:-1])  # Weights may be inputs too.
         counts = [*(x.shape[0] for x in inputs if x.rank and x.shape[0] not in (0, 1)), 1]
         return next((Batch(n, k.shape[-2]) for n in counts if holds_items(node, k.shape, n)), None)
 
@@ -109,7 +110,8 @@ class Masks:
         floats = [x for x in nodes if x.dtype in FLOATS]
         sizes = {abs(x.op.scalar or 0) for x in floats if isinstance(x.op, ops.Constant)}
         found = sorted(float(x) for x in sizes if x >= LEAST_PENALTY)
-        is_given = any(x.dtype in FLOATS for x in self.inputs_of(*_extras(node)))
+        inputs, keys = self.inputs_of(*_extras(node)), node.operands[1].shape[-2]
+        is_given = any(x.dtype in FLOATS and x.shape[-1:] == (keys,) for x in inputs)
         return found or list(USUAL_PENALTIES if is_given else ())
 
     def threshold(self, node: Node, on_trust: bool) -> Threshold | None:
