@@ -126,7 +126,13 @@ FUNCTION = onnx.parser.parse_function(
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"fallback": False}, {"outputs": ["words"]}, {"operators": [FUNCTION]}, {"skip_padding": True}]
+    "keywords",
+    [
+        {"fallback": False},
+        {"outputs": ["words"]},
+        {"operators": [FUNCTION]},
+        {"skip_padding": True},
+    ],
 )
 def test_some_options_keep_the_refusal(path, keywords):
     with pytest.raises(tw.UnsupportedError, match="string tensors"):

@@ -45,8 +45,11 @@ class Region:
                 self._wanted[node.operands[slot]][node, slot] = tokens
 
     def obstacle(self) -> Obstacle | None:
-        """What makes a self-attention compute all of its queries, if anything does."""
-        return next((self._obstacles[x] for x in self.attentions if x in self._obstacles), None)
+        """What makes a self-attention compute all of its queries, if anything does.
+
+        The last is asked, as it is itself what stops the earlier ones.
+        """
+        return next(filter(None, map(self._obstacles.get, reversed(self.attentions))), None)
 
     @property
     def saves_work(self) -> bool:
