@@ -15,8 +15,8 @@ import transformers
 ENGINES = {
     "eager": None,
     "inductor": {"backend": "inductor"},
-    "tilewright": {"backend": "tilewright"},
-    "frozen": {"backend": "tilewright", "options": {"freeze": True}},
+    "tilewright": {"backend": "tilewright", "options": {"fallback": False}},
+    "frozen": {"backend": "tilewright", "options": {"fallback": False, "freeze": True}},
 }
 ROUND_SECONDS = 0.5
 PAUSE_SECONDS = 0.2

@@ -138,10 +138,11 @@ def compile_program(
     optimize: bool = True,
     precision: Precision | None = None,
     skip_padding: bool = False,
+    cache: bool = False,
 ) -> Model:
-    """Rewrites the program's graph in place."""
+    """Rewrites the program's graph in place. With `cache`, kernels are shared with other models."""
     options = Options.checked(
         target=target, optimize=optimize, precision=precision, skip_padding=skip_padding
     )
     with compiling("a graph"):
-        return Model(generate(lambda: program, options, consume=False), threads)
+        return Model(generate(lambda: program, options, consume=False, cache=cache), threads)

@@ -14,8 +14,9 @@ nn = torch.nn
 pytestmark = pytest.mark.slow
 
 
-def compiled(model, **options):
-    return torch.compile(model, backend="tilewright", **options)
+def compiled(model, options=None, **settings):
+    options = {"fallback": False, **(options or {})}
+    return torch.compile(model, backend="tilewright", options=options, **settings)
 
 
 def assert_matches(fast, model, *inputs, **named):
@@ -136,6 +137,18 @@ def test_outputs_share_memory_as_in_eager_mode(programs, dynamic):
     assert [memory.index(address) for address in memory] == [0, 0, 2, 2, 4, 5]
 
 
+def test_dropout_that_drops_nothing_gives_its_input(programs):
+    x = torch.ones(3)
+    compiled(lambda x: nn.functional.dropout(x, training=False).add_(1))(x)
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_linear_under_autocast_and_vmap(interpreted, programs):
+    layer, x = nn.Linear(4, 3), torch.randn(2, 5, 4)
+    for function in torch.autocast("cpu")(layer), torch.vmap(layer):
+        torch.testing.assert_close(compiled(function, fullgraph=True)(x), function(x))
+
+
 def test_an_input_is_updated_in_place(programs):
     x = torch.ones(3, 4)
     assert compiled(lambda x: x[1].mul_(3).sum())(x) == 12
@@ -196,7 +209,8 @@ def test_one_error_names_every_unsupported_operator(programs):
 def test_other_refusals_name_their_cause(programs):
     assert "complex64" in refusal(lambda x: x * 2, torch.ones(3, dtype=torch.complex64))
     assert "meta" in refusal(lambda x: x * 2, torch.ones(3, device="meta"))
-    assert "mode" in refusal(lambda x: x * 2, torch.ones(3), mode="max-autotune")
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="takes no mode"):
+        torch.compile(lambda x: x * 2, backend="tilewright", mode="max-autotune")(torch.ones(3))
 
 
 @pytest.mark.parametrize("options", [None, {"freeze": True}])

@@ -9,10 +9,12 @@ import tilewright as tw
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
+BACKEND = {"backend": "tilewright", "options": {"fallback": False}}
+
 
 def assert_follows_eager(function, *cuts, dynamic=False):
     """Each cut makes a call's arguments from a buffer, whose later contents must agree too."""
-    fast = torch.compile(function, backend="tilewright", fullgraph=True, dynamic=dynamic)
+    fast = torch.compile(function, **BACKEND, fullgraph=True, dynamic=dynamic)
     for cut in cuts:
         ours, theirs = torch.arange(40.0), torch.arange(40.0)
         torch.testing.assert_close(fast(*cut(ours)), function(*cut(theirs)))
@@ -38,7 +40,7 @@ def test_strided_views_follow_the_offset_of_each_call(programs, dynamic):
 
 
 def test_a_strided_view_beyond_the_storage_is_an_error(programs):
-    fast = torch.compile(lambda x: x.as_strided((9,), (1,)) * 2, backend="tilewright")
+    fast = torch.compile(lambda x: x.as_strided((9,), (1,)) * 2, **BACKEND)
     fast(torch.ones(9)[:3])
     with pytest.raises(tw.InputError, match="out of range"):
         fast(torch.ones(3))
@@ -89,7 +91,7 @@ def test_the_default_dtype_and_captured_values_may_change(interpreted, programs)
     def function(x):
         return x / 3 * captured["scale"] + captured["shift"].long() + torch.tensor(0.1)
 
-    fast, x = torch.compile(function, backend="tilewright"), torch.arange(3)
+    fast, x = torch.compile(function, **BACKEND), torch.arange(3)
     try:
         for dtype in torch.float32, torch.float32, torch.float64:
             torch.set_default_dtype(dtype)
@@ -104,7 +106,7 @@ def test_a_lazily_negated_input(interpreted, programs):
     assert_follows_eager(lambda x: x * 2, lambda x: [x], lambda x: [torch._neg_view(x)])
 
 
-@pytest.mark.parametrize("options", [None, {"freeze": True}])
+@pytest.mark.parametrize("options", [{"fallback": False}, {"fallback": False, "freeze": True}])
 def test_inputs_can_still_be_resized(programs, options):
     layer, x, y = torch.nn.PReLU(), torch.ones(3), torch.ones(6, dtype=torch.bfloat16)
     torch.compile(lambda x, y: layer(x) * y, backend="tilewright", options=options)(x, y[::2])
@@ -121,6 +123,6 @@ def test_floats_wrap_as_they_become_integers(programs, source):
 
     values = [-3.5, -1.25, -0.5, 0.75, 2.5, 200, 300, -200, 7e4, 3e9 + 3, -1e19, math.inf, math.nan]
     x = torch.tensor(values, dtype=torch.float64).to(getattr(torch, source))
-    results = torch.compile(casts, backend="tilewright")(x)
+    results = torch.compile(casts, **BACKEND)(x)
     assert results[0][:6].tolist() == [253, 255, 0, 0, 2, 200]
     torch.testing.assert_close(results, casts(x))

@@ -8,6 +8,8 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 pytestmark = pytest.mark.slow
 
+BACKEND = {"backend": "tilewright", "options": {"fallback": False}}
+
 SPECIAL = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.1, 2.5, -2.5, math.inf, -math.inf, math.nan])
 
 
@@ -200,7 +202,26 @@ def measures(x):
     return *distances, *places, *x.kthvalue(2), x.hypot(x + 1), SPECIAL.signbit()
 
 
+def antialiased(x):
+    how = [{"size": (3, 13)}, {"size": (5, 2)}, {"scale_factor": (0.45, 1.1)}]
+    how += [{"size": (2, 9), "align_corners": True}, {"size": (1, 4), "align_corners": True}]
+    modes = "bilinear", "bicubic"
+    return [F.interpolate(x, mode=mode, antialias=True, **y) for mode in modes for y in how]
+
+
+def histograms(x):
+    ids = torch.arange(-1.0, 62)
+    return (
+        x.histc(7, -1, 2),
+        SPECIAL.histc(4, -1, 1),
+        ids.histc(60, 0, 59),
+        x.double().histc(1, 0, 1),
+    )
+
+
 FAMILIES = [
+    antialiased,
+    histograms,
     bits,
     measures,
     *(unary, activations, special_values, promotion, integers, sizes_as_numbers, views),
@@ -211,7 +232,7 @@ FAMILIES = [
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_eager(family, programs):
-    compiled = torch.compile(family, backend="tilewright", fullgraph=True, dynamic=True)
+    compiled = torch.compile(family, **BACKEND, fullgraph=True, dynamic=True)
     for shape in [(2, 4, 5, 7), (3, 4, 7, 11)]:
         x = torch.randn(shape) + 0.3
         torch.testing.assert_close(compiled(x), family(x), equal_nan=True, rtol=1e-5, atol=1e-5)
@@ -222,7 +243,7 @@ def test_a_transposed_convolution_follows_a_window_that_changes(programs):
     def grow(x, w, bias):
         return F.conv_transpose2d(x, w, bias, (2, 3), 1, (1, 0), dilation=(2, 1)) + 1
 
-    compiled = torch.compile(grow, backend="tilewright", fullgraph=True, dynamic=True)
+    compiled = torch.compile(grow, **BACKEND, fullgraph=True, dynamic=True)
     for window in [(3, 2), (5, 4), (2, 2)]:
         operands = torch.randn(2, 4, 5, 7), torch.randn(4, 3, *window), torch.randn(3)
         torch.testing.assert_close(compiled(*operands), grow(*operands), rtol=1e-5, atol=1e-5)
@@ -234,7 +255,7 @@ def test_an_lstm_traced_whole(programs, options):
     layer = torch.nn.LSTM(6, 5, 2, **options).eval().requires_grad_(False)
     with torch._dynamo.config.patch(allow_rnn=True), torch.no_grad():
         compiled, x = (
-            torch.compile(layer, backend="tilewright", fullgraph=True),
+            torch.compile(layer, **BACKEND, fullgraph=True),
             torch.randn(3, 7, 6),
         )
         torch.testing.assert_close(compiled(x), layer(x), rtol=1e-5, atol=1e-5)

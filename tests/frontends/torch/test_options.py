@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 
 def frozen(model, **options):
-    return torch.compile(model, backend="tilewright", options=options or {"freeze": True})
+    options = {"fallback": False, **(options or {"freeze": True})}
+    return torch.compile(model, backend="tilewright", options=options)
 
 
 class Block(nn.Module):
@@ -260,6 +261,7 @@ def test_code_is_freed_with_its_module(programs, monkeypatch, x):
         ({"precision": 12}, "12"),
         ({"precision": "16"}, "'16'"),
         ({"freeze": "yes"}, "yes"),
+        ({"fallback": 0}, "fallback"),
         (["freeze"], "dict"),
     ],
 )

@@ -14,8 +14,9 @@ from tilewright.errors import UnsupportedError
 from tilewright.frontends.signature import input_types
 from tilewright.frontends.torch import compatibility as compatibility
 from tilewright.frontends.torch import operators as operators
+from tilewright.frontends.torch.coverage import require_lowerings
 from tilewright.frontends.torch.inputs import inputs_of
-from tilewright.frontends.torch.places import located, place_of, source_name
+from tilewright.frontends.torch.places import located, source_name
 from tilewright.frontends.torch.registry import Call, lowering_of, typed
 from tilewright.frontends.torch.storage import Location, Locations
 from tilewright.frontends.torch.symbols import Symbols
@@ -47,7 +48,12 @@ def decompositions() -> dict[Any, Any]:
     """What tracing should expand: everything that has no lowering of its own."""
     table = torch.export.default_decompositions().materialize()
     table |= torch._decomp.get_decompositions([getattr(torch.ops.aten, x) for x in _DECOMPOSED_TOO])
-    return {target: expand for target, expand in table.items() if not lowering_of(target)}
+    return {x: expand for x, expand in table.items() if not (lowering_of(x) or _is_random(x))}
+
+
+def _is_random(target: Any) -> bool:
+    """Its decomposition might draw other numbers than eager mode does."""
+    return torch.Tag.nondeterministic_seeded in target.tags and not target._can_decompose()
 
 
 def read(
@@ -73,24 +79,6 @@ def read(
     results = source.graph.output_node().args[0]
     outputs = [reader.output(node) for node in results]
     return Program(reader.b.finish(*outputs), types, [node.name for node in results])
-
-
-def _is_number(node: Any) -> bool:
-    """Python's arithmetic on sizes needs no lowering, as tracing records what it comes to."""
-    numbers = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-    return isinstance(node.meta.get("val"), numbers) and not lowering_of(node.target)
-
-
-def require_lowerings(graph: Any) -> None:
-    missing = {
-        str(node.target): place_of(node)
-        for node in graph.nodes
-        if node.op == "call_function" and node.target is not operator.getitem
-        if not (lowering_of(node.target) or _is_number(node))
-    }
-    if missing:
-        listed = "; ".join(f"{name} at {place}" for name, place in missing.items())
-        raise UnsupportedError(f"these operators are not supported: {listed}")
 
 
 class GraphReader:

@@ -16,10 +16,11 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.common.errors import located
 from tilewright.frontends.signature import input_types
-from tilewright.frontends.torch import GraphReader, archive, decompositions, require_lowerings
+from tilewright.frontends.torch import GraphReader, archive, decompositions
 from tilewright.frontends.torch.assumptions import guards_of, require_guard, require_range
+from tilewright.frontends.torch.coverage import require_lowerings
 from tilewright.frontends.torch.storage import root_of, strided_nodes
-from tilewright.frontends.torch.tensors import as_array, element_type
+from tilewright.frontends.torch.tensors import as_array, element_type, require_dense
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import Node, TensorType, expect
 from tilewright.ir.program import Program
@@ -96,13 +97,8 @@ def _bind_weights(reader: GraphReader, program: Any) -> None:
             with located(f"'{spec.target or node.name}'"):
                 if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                     raise UnsupportedError(f"it is a {type(tensor).__name__}, not a plain tensor")
-                _require_dense(tensor)
+                require_dense(tensor)
                 reader.values[node] = reader.b.constant(as_array(tensor.detach()).copy())
-
-
-def _require_dense(tensor: Any) -> None:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
-        raise UnsupportedError(f"it is {tensor.layout} on {tensor.device}, not dense on the CPU")
 
 
 def _bind_inputs(
@@ -117,7 +113,7 @@ def _bind_inputs(
         value = node.meta.get("val")
         if spec.kind == InputKind.USER_INPUT and isinstance(value, torch.Tensor):
             with located(f"input '{node.name}'"):
-                _require_dense(value)
+                require_dense(value)
                 shape = [int(n) if n.isdigit() else n for n in map(str, value.shape)]
                 nodes[node.name], declared[node.name] = node, (element_type(value.dtype), shape)
         elif isinstance(value, torch.SymInt):

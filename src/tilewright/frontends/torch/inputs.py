@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.errors import UnsupportedError
 from tilewright.frontends.signature import Declared
 from tilewright.frontends.torch.places import located
 from tilewright.frontends.torch.storage import root_of, strided_nodes
@@ -18,6 +17,7 @@ from tilewright.frontends.torch.tensors import (
     as_array,
     element_type,
     memory_order,
+    require_dense,
     spanned,
     whole_storage,
 )
@@ -57,8 +57,7 @@ def inputs_of(graph: Any) -> dict[str, Input]:
 
 def _tensor_inputs(node: Any, position: int, exposed: bool) -> Iterator[tuple[str, Input]]:
     traced = node.meta["val"]
-    if traced.device.type != "cpu" or traced.layout != torch.strided:
-        raise UnsupportedError(f"it is {traced.layout} on {traced.device}, not dense on the CPU")
+    require_dense(traced)
     dtype, order = element_type(traced.dtype), memory_order(traced)
     if order is None:
         yield node.name, Input(position, dtype, [None], lambda x: as_array(spanned(x)))

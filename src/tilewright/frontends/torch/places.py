@@ -29,4 +29,5 @@ def located(node: Any) -> Iterator[None]:
         yield
     except Error as error:
         error.args = (f"{place_of(node)}: {error}",)
+        error.node_name = node.name  # type: ignore[attr-defined]
         raise

@@ -26,6 +26,13 @@ def element_type(dtype: Any) -> DType:
     return _NUMPY_TYPES[dtype]
 
 
+def require_dense(tensor: Tensor) -> None:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"a tensor is {tensor.layout} on {tensor.device}, not dense on the CPU"
+        )
+
+
 class _Loan:
     """Lends NumPy a tensor's memory. `Tensor.numpy` would forbid resizing it ever after."""
 
@@ -70,6 +77,11 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
         inner_first.append(axis)
         stride = stride * tensor.shape[axis]
     return tuple(inner_first.pop() if axis in long else axis for axis in range(tensor.ndim))
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it starts with its storage, and has no gaps."""
+    return statically_known_true(tensor.storage_offset() == 0) and memory_order(tensor) is not None
 
 
 def output_order(tensor: Tensor) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ then checks against `samples` of their elements.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from itertools import count
 from typing import Any
 
@@ -30,15 +30,15 @@ def _stamp(tensor: Tensor) -> tuple[Hashable, ...]:
     return id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
 
 
-def weights_of(capture: Capture, graph: Any, updated: Sequence[int]) -> list[Weight]:
-    """The parameters and buffers that have fixed shapes, and that the graph does not update.
+def weights_of(capture: Capture, graph: Any, eligible: Collection[int]) -> list[Weight]:
+    """The parameters and buffers that have fixed shapes, among the `eligible` arguments.
 
     A table that is only looked up gains nothing as a constant, and is read where it lies.
     """
     weights = []
     for position, node in enumerate(graph.find_nodes(op="placeholder")):
         index = capture.position_of(node)
-        if index is None or position in updated:
+        if index is None or position not in eligible:
             continue
         if all(x.target is torch.ops.aten.embedding.default for x in node.users):
             continue

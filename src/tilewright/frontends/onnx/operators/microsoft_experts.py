@@ -1,4 +1,4 @@
-"""Mixtures of experts. Tokens are sorted by expert, and a loop visits only the experts in use."""
+"""ONNX Runtime's mixtures of experts, and their routers."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,8 +7,8 @@ from functools import partial
 from typing import TypeAlias
 
 from tilewright.errors import Error, UnsupportedError
+from tilewright.frontends.common.experts import by_expert
 from tilewright.frontends.common.quantization import spread, unpacked
-from tilewright.frontends.common.selection import true_positions, true_ranks
 from tilewright.frontends.onnx.node import OnnxNode
 from tilewright.frontends.onnx.operators.microsoft import add_all, microsoft, refuse_options
 from tilewright.ir import composites, ops
@@ -17,8 +17,8 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import BOOL, F32
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.regions import Region, Trip, loop
-from tilewright.ir.sizes import Size, Symbol, ceil_div, maximum, minimum, product
+from tilewright.ir.regions import Region
+from tilewright.ir.sizes import Size, minimum, product
 
 Projection: TypeAlias = Callable[[Region, Size, int, Node], Node | None]
 """`(b, expert, layer, x)` applies layer 0, 1 or 2 of an expert, if the node has that layer."""
@@ -92,36 +92,23 @@ def _activated(b: Builder, node: OnnxNode, x: Node, linear: Node | None) -> Node
 
 
 def _mix(b: Builder, node: OnnxNode, project: Projection, given: Node | None = None) -> Node:
-    """A trip serves one tile of an expert's tokens. Tiles stack, as they are padded to one size."""
     chosen, weights = _route(b, node, given)
     (tokens, k), experts, width = chosen.shape, node[1].shape[-1], node[0].shape[-1]
     x, pairs = b.cast(b.reshape(node[0], (tokens, width)), F32), tokens * k
-    tile = maximum(ceil_div(2 * pairs, experts), 1)
-
     flat = b.reshape(chosen, [pairs])
-    order, position = b.emit(ops.ArgSort(0, False), flat), b.iota([pairs], 0)
-    owners = b.take(flat, order, 0)
-    is_new = b.apply(fn.NOT, b.apply(fn.EQ, owners, b.take(owners, b.sub(position, 1), 0)))
-    first = b.emit(ops.Scan(Combiner.MAXIMUM, 0), b.select(is_new, position, 0))
-    row = b.apply(fn.REM, b.sub(position, first), tile)
-    opens_tile = b.apply(fn.EQ, row, 0)
-    limits = b.pad(true_positions(b, opens_tile), [0], [1], pairs)
+    order = b.emit(ops.ArgSort(0, False), flat)
 
-    def serve(b: Region, number: Symbol, _: list[Node]) -> Trip:
-        start, end = b.read_sizes(b.slice(b.capture(limits), 0, number, 2), signed=False)
-        count = minimum(maximum(end - start, 0), tile)
-        (expert,) = b.read_sizes(b.slice(b.capture(owners), 0, start, 1), signed=False)
+    def apply(b: Region, expert: Size, start: Size, count: Size) -> Node:
         rows = b.take(b.capture(x), b.div(b.slice(b.capture(order), 0, start, count), k), 0)
         inner = project(b, expert, 0, rows)
         y = inner and project(b, expert, 1, _activated(b, node, inner, project(b, expert, 2, rows)))
         if y is None:
             raise Error("its experts lack a layer")
-        return Trip([], [b.conform(b.pad(y, (0, 0), (tile - count, 0)), (tile, width))])
+        return y
 
-    (tiles,) = loop(b, limits.shape[0] - 1, [], serve)
-    slots = b.add(b.mul(true_ranks(b, opens_tile), tile), row)
-    slots = b.reshape(b.scatter(position, [order], slots), chosen.shape)
-    results = b.take(b.reshape(tiles, (tiles.shape[0] * tile, width)), slots, 0)
+    results, slots = by_expert(b, b.take(flat, order, 0), experts, width, apply)
+    slots = b.reshape(b.scatter(b.iota([pairs], 0), [order], slots), chosen.shape)
+    results = b.take(results, slots, 0)
     mixed = b.sum(b.mul(results, b.unsqueeze(weights, [2])), [1])
     return b.cast(b.reshape(mixed, node[0].shape), node[0].dtype)
 

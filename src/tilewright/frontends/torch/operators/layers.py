@@ -13,7 +13,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir.builder import Builder, Operand, normal_axis
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Node
-from tilewright.ir.sizes import Size
+from tilewright.ir.sizes import Size, product
 
 
 @lowers("mm.default", "bmm.default", "_int_mm")
@@ -44,9 +44,16 @@ def affine(
     return x
 
 
-def linear(b: Builder, x: Node, weight: Node, bias: Node) -> Node:
-    product = b.matmul(x, b.transpose(weight, (1, 0)), working_type(x.dtype))
-    return b.cast(affine(b, product, None, bias), x.dtype)
+def linear(b: Builder, x: Node, weight: Node, bias: Node | None) -> Node:
+    y = b.matmul(x, b.transpose(weight, (1, 0)), working_type(x.dtype))
+    return b.cast(affine(b, y, None, bias), x.dtype)
+
+
+@lowers("tilewright.linear")
+def whole_linear(b: Builder, call: Call, x: Node, weight: Node, bias: Node | None) -> Node:
+    rows = b.reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+    y = b.reshape(b.matmul(rows, b.transpose(weight, (1, 0)), call.working_type), call.shape)
+    return affine(b, y, None, bias)
 
 
 @lowers("_softmax", "_log_softmax")

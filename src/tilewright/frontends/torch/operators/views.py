@@ -50,6 +50,13 @@ def permute(b: Builder, call: Call, x: Node, order: list[int]) -> Node:
     return b.transpose(x, order)
 
 
+@lowers("transpose.int")
+def swap(b: Builder, call: Call, x: Node, first: int, second: int) -> Node:
+    order = list(range(max(x.rank, 1)))
+    order[first], order[second] = order[second], order[first]
+    return b.transpose(x, order[: x.rank])
+
+
 @lowers("expand")
 def expand(b: Builder, call: Call, x: Node, *_: Any) -> Node:
     return b.broadcast(x, call.shape)

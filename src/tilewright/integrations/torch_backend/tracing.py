@@ -1,0 +1,57 @@
+"""Has AOTAutograd trace Dynamo's graph sooner, and closer to what eager mode does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._subclasses import FakeTensor
+from torch.nn.functional import dropout, linear
+
+from tilewright.frontends.torch.tensors import Tensor
+
+
+def _shape_of_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+# PyTorch would expand `linear` to four operators, and infer the shape of each of them twice.
+_LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+_LIBRARY.define("linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+_LIBRARY.impl("linear", linear, "CompositeExplicitAutograd")
+torch.library.register_fake("tilewright::linear", _shape_of_linear, lib=_LIBRARY)
+
+
+def _is_plain(node: Any) -> bool:
+    """Not so under autocast or `vmap`, with gradients, or for a subclass of tensors."""
+    result, *operands = (x.meta.get("example_value") for x in (node, *node.all_input_nodes))
+    return (
+        all(type(x) is FakeTensor and x.dtype == result.dtype for x in (result, *operands))
+        and all(x.layout == torch.strided for x in operands)
+        and not (result.requires_grad or node.kwargs)
+        and node.args[1].meta["example_value"].ndim == 2
+    )
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """If it drops nothing, eager mode gives the input itself, and tracing would give a copy."""
+    return dropout(input, p, training, inplace) if training and p != 0 else input
+
+
+@contextmanager
+def prepared(graph: Any) -> Iterator[None]:
+    """The graph is afterwards as it was, so that eager mode can still run it."""
+    stand_ins = dict.fromkeys(graph.find_nodes(op="call_function", target=dropout), _dropout)
+    if not any("dual" in str(node.target) for node in graph.nodes):  # Forward-mode gradients.
+        products = filter(_is_plain, graph.find_nodes(op="call_function", target=linear))
+        stand_ins |= dict.fromkeys(products, torch.ops.tilewright.linear.default)
+    targets = {node: node.target for node in stand_ins}
+    try:
+        for node, stand_in in stand_ins.items():
+            node.target = stand_in
+        with config.patch(fallback_random=True):  # Or random numbers that go unused are not drawn.
+            yield
+    finally:
+        for node, target in targets.items():
+            node.target = target
