@@ -22,7 +22,24 @@ from tilewright.timing.contest import PAUSE, time_calls
 LENGTHS = (7, 9, 10, 12, 14, 15, 17, 19, 22, 24, 27, 31, 38, 47, 60, 96)
 """As many tokens as 16 texts of 28."""
 
-WORDS = ["the", "river", "runs", "past", "an", "old", "mill", "where", "people", "still", "come", "to", "buy", "bread", "and", "talk"]
+WORDS = [
+    "the",
+    "river",
+    "runs",
+    "past",
+    "an",
+    "old",
+    "mill",
+    "where",
+    "people",
+    "still",
+    "come",
+    "to",
+    "buy",
+    "bread",
+    "and",
+    "talk",
+]
 QUESTION = "where is bread sold"
 LIBRARY_MODELS = {
     "embedding": ("SentenceTransformer", "sentence-transformers/all-MiniLM-L6-v2"),

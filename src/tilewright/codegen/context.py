@@ -131,14 +131,19 @@ class RunContext:
         self.copy(block, source, length)
         return block
 
-    def fill_with_entropy(self, address: Value, nbytes: int) -> None:
-        b = self.b
-        calls: list[tuple[str, list[Operand]]] = [("getentropy", [address, nbytes])]
+    def store_seed(self, address: Value, counts_runs: bool) -> None:
+        """The word that `ops.Seed` stands for."""
+        b, given = self.b, self._field("run_number" if counts_runs else "seed", INDEX)
+        b.store(given, address)
+        if counts_runs:
+            return
+        calls: list[tuple[str, list[Operand]]] = [("getentropy", [address, 8])]
         if self._system == "windows":
-            calls = [("rand_s", [b.offset(address, start)]) for start in range(0, nbytes, 4)]
-        for function, arguments in calls:
-            (status,) = b.call(function, arguments, STATUS)
-            self.refuse_if(b.compare("ne", status, 0), "the system gave no random bits")
+            calls = [("rand_s", [b.offset(address, start)]) for start in (0, 4)]
+        with b.when(b.compare("eq", given, 0)):
+            for function, arguments in calls:
+                (status,) = b.call(function, arguments, STATUS)
+                self.refuse_if(b.compare("ne", status, 0), "the system gave no random bits")
 
     def stop_if_cancelled(self) -> None:
         self.serve("parallel_for", self.null, self.null, 0, 1)

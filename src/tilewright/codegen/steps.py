@@ -16,7 +16,7 @@ from tilewright.ir.caches import PAGED
 from tilewright.ir.dtypes import I64
 from tilewright.ir.graph import TensorType
 from tilewright.ir.origins import Origins
-from tilewright.ir.sizes import Size, ints, product, symbols_in
+from tilewright.ir.sizes import Size, product, symbols_in
 from tilewright.kernels.blocks import THREADS
 from tilewright.records import record
 from tilewright.runtime.abi import ALIGNMENT, Appending
@@ -96,8 +96,9 @@ class _Walk:
                 context.release(self.blocks.pop(buffer))
             case s.BindSize(node):
                 b.sizes.update(dict.fromkeys(node.op.binds, b.load(INDEX, operands[0])))
-            case s.Seed(results=(result,)):
-                context.fill_with_entropy(self.address(result), *ints([result.type.nbytes]))
+            case s.Seed(node, results=(result,)):
+                assert isinstance(node.op, ops.Seed)
+                context.store_seed(self.address(result), node.op.counts_runs)
             case s.Append():
                 self._append(step, *operands)
             case s.Copy(results=(result,)):

@@ -93,8 +93,8 @@ class Interpreter:
                 return operands[0][position]
             case Kernel(body=body):
                 return self.run(body, operands)
-            case Seed():
-                return [np.array(secrets.randbits(64), U64)]
+            case Seed(counts_runs=counts_runs):
+                return [np.array(0 if counts_runs else secrets.randbits(64), U64)]
             case Append():
                 return [self._append(node.op, *operands)]
             case If():

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import tilewright as tw
@@ -58,6 +59,28 @@ def test_nodes_and_trips_never_share_a_stream_and_only_a_seed_repeats_a_run(seed
     assert np.abs(np.corrcoef(first) - np.eye(5)).max() < 0.03
     assert np.array_equal(first, second) == bool(seed)
     assert np.array_equal(first, np.vstack(run(model, {"x": ZEROS}))) == bool(seed)
+
+
+@pytest.mark.parametrize("home", [tw, onnxruntime])
+def test_in_a_session_a_seeds_draws_go_on_and_set_seed_decides_the_others(home):
+    source = parse("""(float[n] x) => (a, b, c, d) <int64 trips = {2}, bool yes = {1}> {
+        a = RandomUniformLike<seed = 3.0>(x)  b = RandomUniformLike(x)  c = RandomUniformLike(x)
+        d = Loop(trips, yes) <body = g (int64 i, bool go) => (on, item) {
+            on = Identity(go)  item = RandomUniformLike(x)
+        }>
+    }""").SerializeToString()
+
+    def two_runs(seed):
+        onnxruntime.set_seed(seed)
+        session = home.InferenceSession(source)
+        return np.stack([np.vstack(session.run(None, {"x": ZEROS})) for _ in range(2)])
+
+    first, same, other = map(two_runs, (1, 1, 1000))
+    assert np.array_equal(first, same) and np.array_equal(first[:, 0], other[:, 0])
+    assert np.abs(first[0, 0] - first[1, 0]).mean() > 0.3
+    if home is tw:  # ONNX Runtime's own generators are too simple for this.
+        draws = np.vstack([*first, *other[:, 1:]])
+        assert np.abs(np.corrcoef(draws) - np.eye(18)).max() < 0.03
 
 
 def test_multinomial_draws_each_class_as_often_as_it_should():

@@ -19,7 +19,7 @@ Bytes: TypeAlias = Any
 
 Parts: TypeAlias = tuple[Bytes, dict[str, Bytes]]
 
-_VALUES_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 1 << 19
 """So many keep NumPy's temporaries in the cache."""
 
 _SIGN = 0x8000

@@ -51,9 +51,13 @@ class Result(Op):
 
 @record
 class Seed(MultiResult):
-    """64 new random bits each time that it runs. `stream` keeps two of them from being merged."""
+    """64 bits that differ between runs. `stream` keeps two of them from being merged.
+
+    They are random, unless the caller gives a seed. With `counts_runs` they are the run's number.
+    """
 
     stream: int
+    counts_runs: bool = False
 
     @property
     def results(self) -> tuple[TensorType, ...]:

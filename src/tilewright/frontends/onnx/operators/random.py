@@ -1,7 +1,7 @@
 """Random numbers, as a hash of a key and each element's position.
 
 They do not depend on the thread count or the target, and fuse as any arithmetic does. The key is
-new in each run, unless the node has a seed.
+new in each run. A node with a seed has a key for each run number, which only sessions count.
 """
 
 import math
@@ -44,10 +44,12 @@ def _hashed(b: Builder, key: Node, position: Node) -> Node:
 def _key(b: Builder, node: OnnxNode) -> Node:
     """No two draws share one, be they of two nodes or of two trips of a loop."""
     stream = next(node.scope.model.streams)
-    if "seed" not in node.attributes:
-        return b.results(ops.Seed(stream))[0]
-    seed = node.integer("seed") if node.op_type == "Dropout" else node.real("seed")
-    key = b.constant(np.array(seed, F32).view(U32), U64)
+    if "seed" in node.attributes:
+        seed = node.integer("seed") if node.op_type == "Dropout" else node.real("seed")
+        (run,) = b.results(ops.Seed(0, counts_runs=True))
+        key = b.add(b.constant(np.array(seed, F32).view(U32), U64), b.mul(run, 1 << 32))
+    else:
+        (key,) = b.results(ops.Seed(stream))
     for position in [stream, *(x.counter for x in node.scope.regions() if x.counter)]:
         key = _hashed(b, key, b.sizes(position))
     return key
