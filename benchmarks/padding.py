@@ -22,24 +22,7 @@ from tilewright.timing.contest import PAUSE, time_calls
 LENGTHS = (7, 9, 10, 12, 14, 15, 17, 19, 22, 24, 27, 31, 38, 47, 60, 96)
 """As many tokens as 16 texts of 28."""
 
-WORDS = [
-    "the",
-    "river",
-    "runs",
-    "past",
-    "an",
-    "old",
-    "mill",
-    "where",
-    "people",
-    "still",
-    "come",
-    "to",
-    "buy",
-    "bread",
-    "and",
-    "talk",
-]
+SENTENCE = "the river runs past an old mill where people still come to buy bread and talk"
 QUESTION = "where is bread sold"
 LIBRARY_MODELS = {
     "embedding": ("SentenceTransformer", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -98,7 +81,7 @@ def export(task, destination):
 def texts():
     """32 of them, of which the longest makes a batch two thirds padding."""
     counts = np.maximum(np.array([*LENGTHS[:-1], *LENGTHS[2:-1], 70, 80, 85, 96]) - 2, 1)
-    return [" ".join(np.random.default_rng(n).choice(WORDS, n)) for n in counts]
+    return [" ".join(np.random.default_rng(n).choice(SENTENCE.split(), n)) for n in counts]
 
 
 _request = []

@@ -28,7 +28,7 @@ RIGHT, LEFT, HOLES = [1, 1, 0, 0, 0], [0, 0, 0, 1, 1], [1, 0, 1, 0, 1]
 
 
 class Encoder:
-    """Its inputs are the embedded tokens and a mask, which lowers a score by `(1 - mask) * fill`."""
+    """It takes embedded tokens and a mask, which lowers a score by `(1 - mask) * fill`."""
 
     def __init__(self, fill=LOWEST, gain=1.0, causal=False):
         self.b, self.rng = Builder(), np.random.default_rng(0)
