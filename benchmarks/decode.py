@@ -1,8 +1,11 @@
 """Tokens a second of SmolLM2 beside llama.cpp, on the same GGUF file, and a process each.
 
 python -m benchmarks.decode [135M 360M 1B] [--files Q4_K_M Q8_0 Q4_0 int4] [--threads N]
+python -m benchmarks.decode 135M --streams 8 [--files checkpoint Q4_0]
 
 `int4` is the ONNX file that ONNX Runtime GenAI's model builder writes, and is timed beside GenAI.
+`--streams` times so many streams of different lengths in one step, beside one of them alone.
+`checkpoint` is the Transformers folder, at `precision=4`.
 Build llama.cpp for this CPU: pip install --no-binary :all: llama-cpp-python
 """
 
@@ -20,6 +23,7 @@ import numpy as np
 import tilewright as tw
 from benchmarks.fetch_models import fetch
 from benchmarks.gguf_files import gguf_file, repo_of
+from tilewright.language.sources import local_path
 from tilewright.timing.contest import PAUSE
 from tilewright.timing.limits import peak_bandwidth
 
@@ -155,18 +159,65 @@ def measure(size, kind, arguments):
         print("|", " | ".join([*cells, f"{share:.0%}" if i else ""]), "|", flush=True)
 
 
+def measure_streams(size, kind, arguments):
+    """The streams hold from 32 to 256 tokens. Each has a twin that runs alone, and must agree."""
+    if kind == "checkpoint":
+        path, precision = local_path(repo_of(size)), 4
+    else:
+        path, precision = built_by_genai(size) if kind == "int4" else gguf_file(size, kind), 8
+    options = {"precision": precision, "outputs": ["logits[:, -1]"], "state": "auto"}
+    model = tw.compile(path, threads=arguments.threads, **options)
+
+    def feed(stream, tokens):
+        mask = np.ones((1, stream.length + len(tokens)), np.int64)
+        return {"input_ids": tokens[None], **({"attention_mask": mask} if kind == "int4" else {})}
+
+    def timed(step):
+        """The median seconds of a step, and each step's logits."""
+        seconds, logits = [], []
+        for number in range(STEPS):
+            before = time.perf_counter()
+            logits.append(step(TOKENS[number : number + 1]))
+            seconds.append(time.perf_counter() - before)
+        return statistics.median(seconds), np.array(logits)
+
+    def together(tokens):
+        return [x["logits"] for x in model.run_streams(streams, [feed(x, tokens) for x in streams])]
+
+    lengths = np.linspace(32, 256, arguments.streams).astype(int).tolist()
+    streams, twins = ([model.stream() for _ in lengths] for _ in range(2))
+    prompts = [TOKENS[length : 2 * length] for length in lengths]
+    model.run_streams(streams, list(map(feed, streams, prompts)))
+    for twin, prompt in zip(twins, prompts, strict=True):
+        twin.run(feed(twin, prompt))
+    rates = []
+    for _ in range(arguments.rounds):
+        shared, logits = timed(together)
+        alone = [timed(lambda tokens, x=x: x.run(feed(x, tokens))["logits"]) for x in twins]
+        if not all(np.array_equal(logits[:, i], own) for i, (_, own) in enumerate(alone)):
+            raise SystemExit("a stream's logits differ from those of its run alone")
+        rates.append([len(streams) / shared, 1 / statistics.mean(x for x, _ in alone)])
+        for stream, length in zip([*streams, *twins], lengths * 2, strict=True):
+            stream.truncate(length)
+    cells = [f"{size} {kind}", *(f"{x:.1f}" for x in np.median(rates, 0))]
+    print("|", " | ".join([*cells, f"{statistics.median(x / y for x, y in rates):.2f}×"]), "|")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["135M", "1B"])
     parser.add_argument("--files", nargs="+", default=["Q4_K_M", "Q8_0"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--streams", type=int)
     arguments = parser.parse_args()
     headings = ["tokens a second", "Tilewright", "peer", "speed", "weights, of memory bandwidth"]
+    if arguments.streams:
+        headings = ["tokens a second", f"{arguments.streams} streams", "one", "speed"]
     print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
     for size in arguments.sizes:
         for kind in arguments.files:
-            measure(size, kind, arguments)
+            (measure_streams if arguments.streams else measure)(size, kind, arguments)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import numpy as np
@@ -13,8 +15,8 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tests.checkpoints import llama_logits, llama_weights, write_folder, write_gguf
-from tilewright import language
 from tilewright.cli import app
+from tilewright.language import replies
 from tilewright.language.sampling import Sampler
 
 TOKENS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
@@ -100,7 +102,7 @@ def test_a_call_reads_only_what_differs_from_the_last(model, monkeypatch):
 
     read, run = [], tw.Stream.run
     monkeypatch.setattr(tw.Stream, "run", counting)
-    monkeypatch.setattr(language, "TOKENS_AT_ONCE", 4)
+    monkeypatch.setattr(replies, "TOKENS_AT_ONCE", 4)
     assert tokens_read("0123456789") == [4, 4, 1, 1, 1, 1]
     assert tokens_read("0123456789" + likeliest("0123456789", 3) + "ab") == [2, 1, 1, 1]
     assert (model.usage.prompt_tokens, model.usage.reused_tokens) == (15, 12)
@@ -109,9 +111,55 @@ def test_a_call_reads_only_what_differs_from_the_last(model, monkeypatch):
 
 
 def test_replies_may_take_turns(model):
-    replies = (model.generate(x, max_tokens=5, temperature=0) for x in ("one", "other"))
-    texts = map("".join, zip(*zip(*replies, strict=True), strict=True))
+    pieces = (model.generate(x, max_tokens=5, temperature=0) for x in ("one", "other"))
+    texts = map("".join, zip(*zip(*pieces, strict=True), strict=True))
     assert list(texts) == [likeliest("one", 5), likeliest("other", 5)]
+
+
+def test_threads_share_steps_and_a_failure_is_only_its_own(folder, monkeypatch):
+    """The first step lasts until all have come, and a prompt with `!!` cannot be read."""
+
+    def begin(feeds):
+        while not sizes and len(model._replies._waiting) < len(prompts):
+            time.sleep(0.001)
+        sizes.append(len(feeds))
+        if any("!!" in TOKENIZER.decode(feed["input_ids"][0]) for feed in feeds):
+            raise tw.InputError("no shouting")
+
+    def run_streams(self, streams, feeds):
+        begin(feeds)
+        return together(self, streams, feeds)
+
+    def run(stream, feed):
+        begin([feed])
+        return alone(stream, feed)
+
+    def answer(prompt):
+        return "".join(model.generate(prompt, max_tokens=6, temperature=0))
+
+    model, sizes = tw.LanguageModel(folder, precision=None), []
+    prompts = ["one", "one and two", "other", "xy", "a long one, that is", "no!!?"]
+    together, alone = tw.Model.run_streams, tw.Stream.run
+    monkeypatch.setattr(tw.Model, "run_streams", run_streams)
+    monkeypatch.setattr(tw.Stream, "run", run)
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        *answers, failed = (threads.submit(answer, prompt) for prompt in prompts)
+    assert [x.result() for x in answers] == [likeliest(x, 6) for x in prompts[:-1]]
+    assert str(failed.exception()) == "no shouting" and max(sizes) >= len(prompts) - 1
+
+
+def test_a_reply_that_is_left_open_lends_its_prefix(folder):
+    model = tw.LanguageModel(folder, precision=None)
+    first = model.generate("0123456789", max_tokens=4, temperature=0)
+    start = next(first)
+    assert "".join(model.generate("012345ab", max_tokens=4, temperature=0)) == likeliest(
+        "012345ab", 4
+    )
+    assert model.usage.reused_tokens == 6
+    assert start + "".join(first) == likeliest("0123456789", 4)
+    for prompt in "xyz", "uvw", "rst":
+        list(model.generate(prompt, max_tokens=1))
+    assert len(model._replies._caches) == 2
 
 
 @pytest.mark.parametrize("has_run", [False, True])

@@ -101,6 +101,24 @@ def test_a_decoder(tmp_path):
     config = transformers.LlamaConfig(**TOKENS, **LAYERS, num_key_value_heads=2)
     exported(tmp_path, transformers.LlamaForCausalLM, config, "text-generation-with-past")
     assert_generates_the_same(optimum.ORTModelForCausalLM, tmp_path, TEXT)
+    assert_streams_share_steps(tmp_path / "model.onnx")
+
+
+def assert_streams_share_steps(path):
+    def feed(stream, count):
+        places = np.arange(stream.length, stream.length + count)[None]
+        mask = np.ones((1, stream.length + count), np.int64)
+        return {"input_ids": places * 7 % 64, "position_ids": places, "attention_mask": mask}
+
+    remarks = tw.explain(path, state="auto").remarks
+    assert [x.status for x in remarks if x.pass_name == "streams"] == ["applied"]
+    model = tw.compile(path, state="auto")
+    streams, twins = ([model.stream() for _ in range(3)] for _ in range(2))
+    for counts in (1, 5, 130), (1, 1, 1), (9, 1, 2):
+        results = model.run_streams(streams, list(map(feed, streams, counts)))
+        for result, twin, count in zip(results, twins, counts, strict=True):
+            np.testing.assert_array_equal(result["logits"], twin.run(feed(twin, count))["logits"])
+        streams = [stream.copy() for stream in streams]
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +142,7 @@ def test_a_merged_decoder_as_a_stream(t5):
         return {"input_ids": ids[items][:, tokens], **encoded}
 
     stream = tw.compile(t5 / "decoder_model_merged.onnx", state="auto").stream()
+    assert all(bool(x.room) == ("decoder" in x.input) for x in stream._plan.states)
     stream.run({**feed([0, 1], [0, 1]), "use_cache_branch": [False]})
     stream.run({**feed([0, 1], [2]), "use_cache_branch": [True]})
     stream.select(order)

@@ -86,6 +86,11 @@ def test_a_file_with_a_cache_in_16_bits_and_one_that_a_branch_keeps(path):
     assert step(other, np.ones((2, 300)))[1] == [3, 4, 48, 64, *[16] * 300]
     assert (stream.length, other.length) == (2, 302)
     assert step(model.stream(), [[0], [0], [1]], **stream.state())[2] == [1, 2, 16, 112, 16]
+    feeds = [{"x": np.ones((n, 1, 16), np.float32), "again": True} for n in (3, 2)]
+    with pytest.raises(tw.InputError, match="stream 1"):
+        model.run_streams([stream, other], [feeds[0]] * 2)
+    first, second = model.run_streams([stream, other], feeds)
+    assert first["y"][2].tolist() == [1, 2, 16, 112, 16] and second["y"].shape == (2, 305)
 
 
 @each_file(".tw", version="3-winograd")

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import tilewright as tw
 from tests.checkpoints import llama_logits, llama_weights, write_folder
-from tests.decoders import SPELLINGS, STATE, decoder
+from tests.decoders import STATE, decoder
 from tests.frontends.onnx.support import parse, weights
 from tests.support import assert_close
 from tilewright.runtime.abi import PAGE
@@ -78,8 +78,9 @@ def tokens(start, count):
 @pytest.mark.parametrize(
     ("spelling", "precision", "window"),
     [
-        *((x, None, None) for x in SPELLINGS),
-        ("grouped", 16, None),
+        ("standard", None, None),
+        ("grouped", None, None),
+        pytest.param("grouped", 16, None, marks=slow),
         pytest.param("grouped", None, 150, marks=slow),
         pytest.param("spelled out", 8, None, marks=slow),
     ],
@@ -112,6 +113,22 @@ def test_streams_in_step_give_the_logits_of_a_numpy_decoder(tmp_path):
     for i, result in enumerate(results):
         expected = llama_logits(llama_weights(), IDS[0, i : i + 2 + i % 7])[-1:]
         assert_close(result["logits"][0], expected.astype(np.float32), 1e-4)
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param(8, marks=slow)])
+def test_joint_products_of_several_parts_panels_and_blocks_of_k(precision):
+    source = parse("""(float[1, s, 1800] x, float[1, 300] h) => (y, z, next) {
+        gate = MatMul(x, a)  up = MatMul(x, b)  z = MatMul(x, c)
+        both = Mul(gate, up)  y = Add(both, h)  next = Cos(h)
+    }""")
+    a, b, c = np.split(weights(1800, 620) / 32, [300, 600], 1)
+    source.graph.initializer.extend(map(numpy_helper.from_array, [a, b, c], "abc"))
+    model, x = tw.compile(source, state={"next": "h"}, precision=precision), weights(1, 90, 1800)
+    feeds = [{"x": x[:, i : i + n]} for i, n in enumerate([1, 0, 3, 60, 1, 30, 17, 1, 47, 1])]
+    results = model.run_streams([model.stream() for _ in feeds], feeds)
+    for result, feed in zip(results, feeds, strict=True):
+        assert_same_bits(result, model.run(feed))
+    assert_close(results[2]["y"], (x[:, 2:5] @ a) * (x[:, 2:5] @ b), 0.05 if precision else 1e-5)
 
 
 def test_wrong_use_leaves_every_stream_as_it_was():
@@ -273,8 +290,7 @@ def test_a_loop_and_a_size_from_data_are_right_and_explained():
     remarks = [
         x for x in tw.explain(source, state={"next": "h"}).remarks if x.pass_name == "streams"
     ]
-    assert remarks[0].status == "missed" or remarks[1].status == "missed"
-    assert any("a size that is read from a tensor" in x.message for x in remarks)
+    assert any(x.status == "missed" and "read from a tensor" in x.message for x in remarks)
     (shared,) = [
         x for x in tw.explain(decoder("grouped"), state=STATE).remarks if x.pass_name == "streams"
     ]

@@ -50,6 +50,29 @@ def test_a_c_program_streams(tmp_path, compiler, in_place):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "compiler", "runner"),
+    [
+        ("host", ["gcc", "-fsanitize=address"], []),
+        ("aarch64-neon+dotprod+i8mm-linux", ["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"]),
+    ],
+    ids=["host", "emulated"],
+)
+def test_a_c_program_runs_streams_in_step(tmp_path, target, compiler, runner):
+    require(compiler[0], *runner)
+    tw.compile(decoder("grouped"), state=STATE, precision=8, target=target).export(tmp_path, "m")
+    weights(40, 32).tofile(tmp_path / "x.bin")
+    flags = ["-Wall", "-Wextra", "-Werror", "-I.", "-lm", "-lpthread"]
+    output_of(*compiler, PROGRAM.with_name("in_step.c"), "m.o", *flags, folder=tmp_path)
+    assert output_of(*runner, "./a.out", folder=tmp_path).splitlines() == [
+        "stream 2: input 'x' has size 7 on axis 2, but must be f32[batch, length, 32]",
+        "stream 0 is given twice",
+        "stream 1 belongs to another model than stream 0",
+        "lengths 6 11 25, as alone",
+    ]
+
+
+@pytest.mark.slow
 def test_a_remainder_becomes_empty_in_c_too(tmp_path):
     require("gcc")
     options = Options(state=NEXT)

@@ -1,6 +1,7 @@
 """The layers that most networks are made of, at sizes that stand for many."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -34,6 +35,7 @@ def samples() -> Iterator[tuple[Program, int]]:
     for precision in (FULL_PRECISION, 16, 8, 4):
         yield _program(_products), precision
     yield _program(_gguf_products), 8
+    yield replace(_program(_with_state), pairs={"y0": "x0"}), FULL_PRECISION
     for precision in (FULL_PRECISION, 16):
         yield _program(_attention), precision
 
@@ -63,6 +65,10 @@ def _gguf_products(b: Builder) -> Iterator[Node]:
         words = np.arange(192 * 4 * coding.words, dtype=U32).reshape(192, -1)
         a = b.input(F32, [ITEMS, TOKENS, 4 * coding.span])
         yield b.emit(CodedMatMul(coding), a, b.constant(words))
+
+
+def _with_state(b: Builder) -> Iterator[Node]:
+    yield b.matmul(b.input(F32, [1, 192]), _weights(b, 192, 192))
 
 
 def _epilogues(b: Builder) -> Iterator[Node]:

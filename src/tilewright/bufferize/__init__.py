@@ -190,9 +190,13 @@ class _Planner:
             if isinstance(x.home, s.InBlock) and late.isdisjoint(symbols_in([x.nbytes]))
         ]
         slots: defaultdict[int, dict[Size, None]] = defaultdict(dict)
-        for buffer, slot in zip(buffers, assign_slots([lives[x] for x in buffers]), strict=True):
-            buffer.home = s.InWorkspace(slot)
-            slots[slot][buffer.nbytes] = None
+        # Copies of pages are large but mostly absent, and would scatter the rest over more slots.
+        rare = {x.results[0].buffer for x in self.work if isinstance(x, s.Append)}
+        for group in [x for x in buffers if x not in rare], [x for x in buffers if x in rare]:
+            first = len(slots)
+            for buffer, slot in zip(group, assign_slots([lives[x] for x in group]), strict=True):
+                buffer.home = s.InWorkspace(first + slot)
+                slots[first + slot][buffer.nbytes] = None
         return s.Reserve(tuple(tuple(slots[slot]) for slot in range(len(slots))))
 
     def _checks_by_time(self) -> defaultdict[int, list[Check]]:

@@ -261,8 +261,9 @@ def opt(
         names = list(PASSES)
     if unknown := [name for name in names if name not in PASSES]:
         raise Error(f"there is no pass '{unknown[0]}': use {', '.join(PASSES)}")
-    if "tokenize" in names and names[names.index("tokenize") + 1 :] not in ([], ["assemble"]):
-        raise Error("no pass can follow tokenize, except assemble")
+    on_kernels = _after_tokenize(list(PASSES))
+    if (later := _after_tokenize(names)) != [name for name in on_kernels if name in later]:
+        raise Error(f"no pass can follow tokenize, except {' and then '.join(on_kernels)}")
     if is_code and "tokenize" not in names:
         names += pass_names(optimize=False)
     program, context = options.read_program(model, settings)
@@ -317,3 +318,7 @@ def _vector_stage(path: Path, emit: Stage, target_name: str) -> str:
         return format_module(module if emit is Stage.VECTOR else lower_module(module, target))
     except (OSError, UnicodeDecodeError, MalformedFunctionError, UnsupportedError) as error:
         raise Error(f"{path}: {error}") from None
+
+
+def _after_tokenize(names: list[str]) -> list[str]:
+    return names[names.index("tokenize") + 1 :] if "tokenize" in names else []

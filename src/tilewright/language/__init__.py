@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +12,14 @@ from typing import Any
 
 from tilewright.compiler import compile
 from tilewright.errors import Error, InputError
-from tilewright.language.sampling import TEMPERATURE, TOP_P, Logits, Sampler
+from tilewright.language.replies import Replies
+from tilewright.language.sampling import TEMPERATURE, TOP_P, Sampler
 from tilewright.language.sources import local_path
 from tilewright.language.text import checked_stops, until_stop
 from tilewright.options import Bits
 from tilewright.runtime.shield import shielded
 
 _LIBRARIES = ("huggingface_hub", "jinja2", "tokenizers")
-
-TOKENS_AT_ONCE = 512
-"""A longer prompt is read in parts, which bounds the workspace."""
 
 
 @dataclass
@@ -41,6 +38,7 @@ class LanguageModel:
     """A GGUF file, a Transformers folder, a name on Hugging Face's hub, or `hub/name:file.gguf`.
 
     It keeps the KV cache of its last call, and a call reuses any prefix that it shares with that.
+    Threads that call it at once share its steps.
     """
 
     def __init__(
@@ -68,9 +66,7 @@ class LanguageModel:
                 outputs=["logits[:, -1]"],
             )
         self._vocabulary = vocabulary.result()
-        self._stream, self._lock = model.stream(), threading.Lock()
-        self._tokens: list[int] = []
-        """The stream has read a prefix of these, wherever a call was interrupted."""
+        self._replies = Replies(model)
         self.context = int(model.metadata["context"])
         """The most tokens that a prompt and its reply can have together."""
         self.usage = Usage()
@@ -112,23 +108,24 @@ class LanguageModel:
         if not prompt:
             raise InputError("the prompt is empty")
         self._require_room(len(prompt))
-        self.usage = Usage(prompt_tokens=len(prompt))
-        return self._sampled(list(prompt), sampler, self.usage)
+        self.usage = usage = Usage(prompt_tokens=len(prompt))
+        return self._sampled(list(prompt), sampler, usage)
 
     def _sampled(self, tokens: list[int], sampler: Sampler, usage: Usage) -> Iterator[int]:
-        while usage.reply_tokens != sampler.max_tokens:
-            self._require_room(len(tokens))
-            began = time.perf_counter()
-            logits, reused = self._logits_after(tokens)
-            tokens.append(sampler.choose(logits))
-            if usage.reply_tokens:
-                usage.reply_seconds += time.perf_counter() - began
-            else:
-                usage.reused_tokens, usage.prompt_seconds = reused, time.perf_counter() - began
-            usage.reply_tokens += 1
-            if tokens[-1] in self._vocabulary.ends:
-                return
-            yield tokens[-1]
+        with self._replies.open() as reply:
+            while usage.reply_tokens != sampler.max_tokens:
+                self._require_room(len(tokens))
+                began = time.perf_counter()
+                tokens.append(sampler.choose(self._replies.logits_after(reply, tokens)))
+                seconds = time.perf_counter() - began
+                if usage.reply_tokens:
+                    usage.reply_seconds += seconds
+                else:
+                    usage.reused_tokens, usage.prompt_seconds = reply.reused, seconds
+                usage.reply_tokens += 1
+                if tokens[-1] in self._vocabulary.ends:
+                    return
+                yield tokens[-1]
 
     def _require_room(self, count: int) -> None:
         if count >= self.context:
@@ -136,25 +133,3 @@ class LanguageModel:
                 f"the context is full: the model holds {self.context} tokens, "
                 f"and the text has {count} with more to come"
             )
-
-    def _logits_after(self, tokens: list[int]) -> tuple[Logits, int]:
-        """And how many tokens were in the cache. Replies may take turns, as each step looks anew.
-
-        The last token has a call of its own, so that it rounds alike when a prompt is repeated.
-        """
-        with self._lock:
-            *earlier, last = tokens
-            reused = _shared_length(earlier, self._tokens[: self._stream.length])
-            if reused < self._stream.length:
-                self._stream.truncate(reused)
-            self._tokens = list(tokens)
-            for start in range(reused, len(earlier), TOKENS_AT_ONCE):
-                self._stream.run({"input_ids": [earlier[start : start + TOKENS_AT_ONCE]]})
-            return self._stream.run({"input_ids": [[last]]})["logits"][0], reused
-
-
-def _shared_length(first: list[int], second: list[int]) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next(i for i in range(length) if first[i] != second[i])

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir import ops
+from tilewright.ir.convolution import Patches
 from tilewright.ir.graph import Graph, Node, Op
 from tilewright.ir.program import Program
 from tilewright.passes.context import Context, Remark
@@ -47,7 +48,10 @@ def _join_products(graph: Graph) -> None:
     for node in graph.nodes():
         if isinstance(node.op, ops.Kernel) and type(node.op.description) is MatMulKernel:
             anchors = node.op.description.anchors
-            if all(isinstance(x.op, Product) and x.op.plan.packed for x in anchors):
+            is_image = isinstance(anchors[0].operands[0].op, Patches)  # It has rows enough.
+            if not is_image and all(
+                isinstance(x.op, Product) and x.op.plan.packed for x in anchors
+            ):
                 _change(graph, node, replace(node.op, description=JointMatMulKernel(anchors)))
 
 

@@ -103,6 +103,12 @@ def catch_up(b: Code, member: Ref[Member]) -> Int32:
     party = member.party
     status = run_together(b, party.run, member, 1)
     member.end, party.used = field_address(member, "first"), party.used_by_others
+    each = variable(b, member.blocks)
+    with b.repeat_while(lambda: ~b.is_null(each.value)):
+        block = Ref(b, Block, each.value)
+        each.value = block.next
+        with b.when(block.spare_bytes >= 0):
+            runs.release(b, member, data_of(b, block))
     return status
 
 

@@ -117,7 +117,7 @@ class Growth:
         alike = before, after, added, self._sizes.first(items), branch
         lengths = Lengths(items, before, pair.present.shape[axis])
         room, _ = self._rooms.setdefault(alike, (own, lengths))
-        may_be_paged = is_only_reader and (state.batch_axis or 0) <= axis
+        may_be_paged = is_only_reader and (state.batch_axis is None or state.batch_axis < axis)
         state = replace(state, room=room, may_be_paged=may_be_paged)
         if not self._may_narrow(site, state):
             return state
@@ -130,7 +130,7 @@ class Growth:
         past, present, axis = pair.past, pair.present, state.growing_axis
         forms, branch = branch_outputs(present), next(iter(past.users), None)
         is_enclosed = len(past.users) == 1 and not present.users and past not in self._graph.outputs
-        if forms and axis and is_enclosed and branch is present.operands[0]:
+        if forms and axis and state.appends and is_enclosed and branch is present.operands[0]:
             assert isinstance(branch.op, ops.If)
             cases = zip(branch.op.cases(branch.operands), forms, forms[::-1], strict=True)
             (((region, operands), form, afresh), *others) = [x for x in cases if past in x[0][1]]
