@@ -40,7 +40,8 @@ def test_no_front_end_imports_another_or_its_library(folder):
 
 
 def test_the_runtime_imports_no_compiler_package():
-    names = imports("runtime")
-    own = "tilewright.runtime", "tilewright.errors", "tilewright.records"
+    """But for the C export of a loaded model, which is imported when one is asked for."""
+    names = imports("runtime") - {"tilewright.shipping.export.export_code"}
+    own = "tilewright.runtime", "tilewright.errors", "tilewright.records", "tilewright.progress"
     assert within(names, "tilewright") == within(names, *own)
     assert not within(names, *LIBRARIES.values())
