@@ -200,44 +200,14 @@ def test_a_thread_that_cannot_be_created_means_one_fewer():
 
 
 @linux_only
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/hidden", {"cpu.max": "10000 100000"}, 1),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "9900000 100000"}, 8),
-        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
-        ("", {}, 8),
-    ],
-)
-def test_default_threads_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    tree = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
-    for name, text in tree.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == expected
-
-
-@linux_only
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu_atom/cpus": "4-6,7\n"}, 4),
-        ({"cpu_atom/cpus": "0-15\n"}, 8),
-        ({f"system/cpu/cpu{i}/cpu_capacity": str([1024, 870, 400][i // 3]) for i in range(8)}, 6),
-    ],
-)
-def test_efficient_cores_do_not_count_unless_there_are_no_others(
-    tmp_path, monkeypatch, files, expected
-):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    for name, text in files.items():
-        (tmp_path / "sys/devices" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "sys/devices" / name).write_text(text)
-    assert usable_cpus(tmp_path) == expected
+def test_default_threads_follow_the_affinity_mask():
+    allowed = os.sched_getaffinity(0)
+    assert 1 <= usable_cpus() <= len(allowed)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        assert usable_cpus() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def test_a_profile_gives_each_launch_in_order():

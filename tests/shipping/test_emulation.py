@@ -4,7 +4,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.runtime.probe import THREAD, executable, plan, probe
+from tests.runtime.probe import RUNS, THREAD, executable, plan, probe
 from tests.shipping.tools import require
 from tilewright import Error, InputError, UnsupportedError
 from tilewright.shipping.emulation import EmulatedModel
@@ -33,6 +33,16 @@ def test_one_link_serves_several_runs(target, emulator):
         np.testing.assert_array_equal(rows, probe(1)(plan(tasks, 50)), strict=True)
     with pytest.raises(InputError, match=r"^input 'plan' has rank 2, not 1$"):
         emulated(target).run({"plan": [[1]]}, emulator)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cpu", "has_lse"), [("max", True), ("cortex-a53", False)])
+def test_the_pool_uses_lse_atomics_only_where_the_cpu_has_them(tmp_path, cpu, has_lse):
+    log = tmp_path / "translated"
+    emulator = f"qemu-aarch64 -cpu {cpu} -d in_asm -D {log}"
+    rows = emulated("aarch64-neon-linux").run({"plan": plan(101, 50)}, emulator, 23)["rows"]
+    assert (rows[:, RUNS] == 50).all()
+    assert ("IN: lse.xchg" in log.read_text()) == has_lse
 
 
 @pytest.mark.slow

@@ -215,7 +215,7 @@ def _cycles(body: Graph) -> Size:
     for node in body.nodes():
         if isinstance(node.op, ops.Reduce):
             total += 2 * node.operands[0].type.count
-        elif isinstance(node.op, ops.Gather | ops.Pad):
+        elif isinstance(node.op, ops.Gather):
             total += 8 * node.type.count
         elif isinstance(node.op, ops.Reshape) and _joins_padded_rows(node):
             total += 64 * node.type.count

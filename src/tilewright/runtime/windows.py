@@ -1,9 +1,8 @@
 """What the Python side asks of Windows, where `os` has no answer."""
 
 import ctypes
-import struct
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -55,24 +54,6 @@ def _address_of(name: str) -> int:
         with suppress(AttributeError):
             return ctypes.cast(library[known_as], ctypes.c_void_p).value or 0
     raise RuntimeError(f"the symbol {name} is not found")
-
-
-def efficiency_classes() -> list[int]:
-    """For each processor. The faster cores of a hybrid CPU have the higher class."""
-    query, size = _library("kernel32").GetSystemCpuSetInformation, ctypes.c_ulong()
-    query(None, 0, ctypes.byref(size), None, 0)
-    records = ctypes.create_string_buffer(size.value)
-    return (
-        list(_classes_in(records.raw)) if query(records, size, ctypes.byref(size), None, 0) else []
-    )
-
-
-def _classes_in(records: bytes) -> Iterator[int]:
-    start = 0
-    while start < len(records):
-        length, efficiency = struct.unpack_from("<I14xB", records, start)
-        yield efficiency
-        start += length
 
 
 def is_own(folder: Path) -> bool:

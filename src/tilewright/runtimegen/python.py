@@ -84,11 +84,16 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.open_heap, functions.close_heap = heap.open_heap, heap.close_heap
     functions.parallel_for, functions.recording_for = pool.parallel_for, recording_for
     functions.rehearsed_entry, functions.rehearsing_for = rehearsed_entry, rehearsing_for
-    functions.forget_workers = pool.forget_workers
+    functions.forget_workers, functions.count_cpus = pool.forget_workers, count_cpus
     functions.run, functions.run_streams = run, run_streams
     stream.list_functions(functions.stream)
     if (b.runtime.architecture, b.runtime.system) == ("x86-64", "linux"):
         functions.try_amx = try_amx
+
+
+@routine
+def count_cpus(b: Code) -> Int:
+    return system(b).count_cpus()
 
 
 @routine

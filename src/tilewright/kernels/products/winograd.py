@@ -21,7 +21,7 @@ from tilewright.kernels.formulas import ANY_LENGTH, Formula, formula_of
 from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Alignment, Matrix, Strided
 from tilewright.kernels.products import transforms
-from tilewright.kernels.products.cuts import FEWEST_ROWS, Cuts
+from tilewright.kernels.products.cuts import Cuts
 from tilewright.kernels.products.driver import Walk
 from tilewright.kernels.products.multiply import multiplier
 from tilewright.kernels.products.patches import patches_source
@@ -48,10 +48,7 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     # Each block reads all of the weights, and each group of panels repeats the transform.
     panels = ceil_div(node.shape[-1], plan.width)
     groups = Blocks.even(panels, ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1)))
-    # Crossing from cell to cell costs the most here, so threads get whole cells if they can.
-    for_threads = minimum(THREADS // groups.count, tiles // FEWEST_ROWS)
-    rows = Blocks.even(tiles, maximum(ceil_div(tiles, most), for_threads))
-    depth = Blocks(layer.inputs, layer.inputs)
+    rows, depth = Blocks.even(tiles, ceil_div(tiles, most)), Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], groups, depth)
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width
     parts = node.op.positions
