@@ -27,7 +27,7 @@ from tilewright.vector.builder import Values
 from tilewright.vector.ir import Arith, Value
 from tilewright.vector.symbolic import SizeBuilder
 
-CROSSING_ROWS = 6
+CROSSING_ROWS = 12
 """Going on to another cell means fetching other panels, which takes as long as so many rows."""
 
 FEWEST_ROWS = 4
