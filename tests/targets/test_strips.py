@@ -1,5 +1,6 @@
 """Instructions for many rows give the bits of the dot products that they stand in for."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from tilewright.ir.composites import Conv
 from tilewright.ir.dtypes import F32, I8, I16, I32, I64, U8
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.sizes import Symbol
+from tilewright.passes.narrow.formats import format_for_floats
 from tilewright.reports.accuracy import l2_error
 from tilewright.runtime import cpu
 from tilewright.runtime.model import Model
@@ -28,7 +30,7 @@ from tilewright.shipping.emulation import EmulatedModel
 from tilewright.targets import find_target
 
 slow = pytest.mark.slow
-M = Symbol("m")
+M, I8MM = Symbol("m"), "aarch64-neon+dotprod+i8mm"
 ROWS = (11, 12, 16, 17, 32, 49, 173)
 
 
@@ -38,9 +40,7 @@ class Machine:
     def __init__(self, name, interpreter=None):
         self.name, self.interpreter = name, interpreter
         if name == "i8mm":
-            self.target, self.plain = map(
-                find_target, ["aarch64-neon+dotprod+i8mm", "aarch64-neon+dotprod"]
-            )
+            self.target, self.plain = map(find_target, [I8MM, "aarch64-neon+dotprod"])
         else:
             self.target, self.plain = avx512_with(name), avx512_with("avx512vnni")
 
@@ -168,6 +168,20 @@ def test_a_thread_configures_amx_once(machine):
         run(random_inputs(program, m=64))
     assert machine.interpreter.configurations.value <= 2
     assert HAS_AMX or machine.interpreter.products.value == 3 * 64 * 384 * 256 // (16 * 64 * 16)
+
+
+@pytest.mark.parametrize("name", ["x86-64-avx512+amx", "x86-64-avx512+paired", I8MM])
+def test_every_format_that_is_chosen_has_an_instruction(name):
+    target = find_target(name)
+    for precision, depth in itertools.product((4, 5, 6, 8, 16), range(16, 1200, 8)):
+        format = format_for_floats(target, precision, depth)
+        if format.narrows_left:
+            x = target.product_for(format)
+            assert (x.left, x.right, x.feature == "paired") == (
+                format.left,
+                format.right,
+                format.addable,
+            )
 
 
 def test_amx_takes_four_products_for_four_loads():

@@ -46,7 +46,7 @@ class PairedSteps(StripInstruction):
 
     def format(self, coding: Coding) -> NumberFormat:
         format = super().format(coding)
-        return replace(format, addable=format.is_verbatim)
+        return replace(format, addable=self.suits(format))
 
     def arrange(self, b: Builder, block: PanelBlock) -> Values:
         """The term of each column."""

@@ -100,9 +100,12 @@ class StripInstruction(ProductInstruction):
     def format(self, coding: Coding) -> NumberFormat:
         return self.few_rows.format(coding)
 
-    def takes(self, format: NumberFormat) -> bool:
+    def suits(self, format: NumberFormat) -> bool:
         is_long = self.fewest_steps <= format.block // format.ways <= DEEPEST
-        return is_long and (self.decodes or format.is_verbatim) and super().takes(format)
+        return is_long and (self.decodes or format.is_verbatim)
+
+    def takes(self, format: NumberFormat) -> bool:
+        return self.suits(format) and super().takes(format)
 
     def arrange(self, b: Builder, block: PanelBlock) -> Values:
         """What `multiply` needs of a block beyond its words. It is done once for all the strips."""
