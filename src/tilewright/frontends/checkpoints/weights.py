@@ -135,7 +135,9 @@ class Weights:
 
     def _load(self, stored: Stored) -> Matrix:
         nbytes, (*rows, depth) = stored.nbytes, stored.shape
-        data = weights_buffer(nbytes) if nbytes >= _LARGE_TENSOR else np.empty(nbytes, U8)
+        # Blocks are recoded at once, so the next tensor's can reuse their pages.
+        is_kept = nbytes >= _LARGE_TENSOR and not isinstance(stored.type, blocks.Format)
+        data = weights_buffer(nbytes) if is_kept else np.empty(nbytes, U8)
         with self._files.open(stored.file) as file:
             file.seek(stored.start)
             file.readinto(data.data)
