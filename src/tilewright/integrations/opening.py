@@ -3,7 +3,6 @@
 An option that changes results is honoured, or else refused.
 """
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -180,7 +179,8 @@ def open_model(
     thread_count(options.intra_op_num_threads or None)
     if not settings.may_hand_over or format_of(source) != "onnx":
         return _open(source, options, settings, None)
-    spare = Spare(os.path.abspath(source) if isinstance(source, str) else source, options, theirs)
+    absolute = str(Path(source).absolute()) if isinstance(source, str) else source
+    spare = Spare(absolute, options, theirs)
     try:
         return _open(source, options, settings, spare)
     except (Error, AssertionError) as error:  # The last is a fault in the compiler.

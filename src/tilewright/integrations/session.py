@@ -110,25 +110,20 @@ class InferenceSession:
             self._model_path = os.fspath(path_or_bytes)
         else:
             self._model_bytes = path_or_bytes
-        given: dict[str, Any] = {
+        own = {
             "precision": precision,
             "outputs": outputs,
             "target": target,
-            "mapped": mapped,
+            "operators": None if operators is None else checked_operators(operators),
+            "skip_padding": skip_padding,
         }
-        given |= {"operators": operators, "skip_padding": skip_padding, "fallback": fallback}
-        chosen: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
-        fixed = sorted(
-            name
-            for name in chosen.keys() - {"mapped", "fallback"}
-            if chosen[name] not in ((), False)
-        )
+        fixed = [name for name, x in own.items() if x not in (None, (), False)]
         if is_saved(self._model_path) and fixed:
             raise Error(f"{self._model_path} is already compiled, so it takes no {fixed[0]}")
+        own |= {"mapped": mapped, "fallback": fallback}
+        chosen: dict[str, Any] = {name: x for name, x in own.items() if x is not None}
         if precision is not None:
             chosen["precision"] = checked_precision(precision)
-        if operators is not None:
-            chosen["operators"] = checked_operators(operators)
         self._settings = replace(self._defaults, **chosen)
         self._their_keywords = kwargs
         self.set_providers(providers, provider_options)
