@@ -3,9 +3,14 @@
 import ctypes
 import os
 
+import numpy as np
 import pytest
 
+import tilewright as tw
+from tests.frontends.onnx.support import weights
+from tests.shipping.tools import output_of, require
 from tests.targets.stand_ins import HAS_AMX, HAS_VNNI, Interpreter
+from tests.targets.test_fleet import PROGRAM, layer
 from tilewright.runtime import cpu
 from tilewright.runtime.cpu import Trial
 from tilewright.runtime.loader import Library, host_triple
@@ -48,3 +53,15 @@ def test_a_slow_or_wrong_unit_is_found_out(trial, tmp_path, error, outcome):
     else:
         assert found == (outcome if HAS_VNNI else Trial.FAILED)
         assert bool(interpreter.products.value) == HAS_VNNI
+
+
+@pytest.mark.slow
+def test_a_c_program_takes_amx_only_where_it_works(tmp_path):
+    require("gcc")
+    model, x = tw.compile(layer(), target=["x86-64-avx512+amx", "x86-64-avx2"], precision=8), weights(20, 512)
+    model.export(tmp_path, "m")
+    x.tofile(tmp_path / "x.bin")
+    (tmp_path / "main.c").write_text(PROGRAM)
+    output_of("gcc", "main.c", "m.o", "-lm", "-lpthread", folder=tmp_path)
+    assert output_of("./a.out", folder=tmp_path) == ""
+    assert (tmp_path / "y.bin").read_bytes() == np.asarray(model(x)).tobytes()

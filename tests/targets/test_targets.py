@@ -4,7 +4,9 @@ import pytest
 
 from tilewright import Error, UnsupportedError
 from tilewright.ir.dtypes import BF16, F16, F32, F64, I8, I16, I32, U8
+from tilewright.options import Options
 from tilewright.runtime import cpu
+from tilewright.specialization import settings_of
 from tilewright.targets import BASELINES, Position, find_target
 
 AVX2, AVX512 = (BASELINES[f"x86-64-{name}"].features for name in ("avx2", "avx512"))
@@ -37,6 +39,25 @@ def test_host_is_the_best_that_the_cpu_runs(pretend, architecture, system, featu
     assert find_target("host") == find_target(name)
 
 
+@pytest.mark.parametrize(
+    ("features", "trial", "extensions"),
+    [
+        ({"amx"}, cpu.Trial.FASTER, "+amx+avx512vnni"),
+        ({"amx"}, cpu.Trial.SLOWER, "+avx512vnni"),
+        ({"sse4a"}, None, "+avx512vnni+paired"),
+    ],
+)
+def test_hosts_choices_are_in_its_name_and_in_the_caches_key(
+    pretend, monkeypatch, features, trial, extensions
+):
+    pretend("x86-64", "linux", AVX512 | {"avx512vnni", "paired"})
+    plain = settings_of(Options.checked())
+    pretend("x86-64", "linux", cpu.host_features() | features)
+    monkeypatch.setattr(cpu, "amx_trial", lambda: trial)
+    assert find_target("host").name == f"x86-64-avx512{extensions}-linux"
+    assert (settings_of(Options.checked()) == plain) == (extensions == "+avx512vnni")
+
+
 def test_linux_on_apples_cpus_does_without_i8mm(pretend, monkeypatch, tmp_path):
     pretend("aarch64", "linux", {"neon", "dotprod", "i8mm"})
     monkeypatch.setattr(cpu, "_MIDR", tmp_path / "midr_el1")
@@ -56,6 +77,7 @@ def test_an_old_cpu_is_refused(pretend):
     [
         ("riscv", "use host, .*aarch64-sme"),
         ("aarch64-sme+sve", r"aarch64-sme takes \+dotprod"),
+        ("x86-64-avx512+amx-windows", r"\+amx is supported only on linux"),
         ("aarch64-neon-windows", "aarch64 is not supported on windows"),
     ],
 )

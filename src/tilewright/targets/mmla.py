@@ -57,7 +57,7 @@ class SquareProduct(StripInstruction):
             for j in range(across):
                 right = b.load(_WORDS, pairs.at(b, k, more * block.width + j * LANES))
                 for i, left in enumerate(lefts):
-                    added[i * across + j] = self.emit(b, added[i * across + j], left, right)
+                    added[i * across + j] = self._square(b, added[i * across + j], left, right)
                 b.perform(_FENCE, added[j::across])
             return added
 
@@ -100,7 +100,7 @@ class SquareProduct(StripInstruction):
             for row, values in enumerate(_zips(b, *squares), 2 * i):
                 b.store(b.bitcast(values, I32), b.offset(to, row * block.width + 2 * j, I32))
 
-    def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
+    def _square(self, b: Builder, total: Value, left: Value, right: Value) -> Value:
         factors = b.bitcast(left, self.left), b.bitcast(right, self.right)
         intrinsic = ir.Intrinsic(f"llvm.aarch64.neon.{self.mnemonic}.v4i32.v16i8")
         return b.emit(intrinsic, [total, *factors], total.type)

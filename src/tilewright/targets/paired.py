@@ -99,9 +99,6 @@ class PairedSteps(StripInstruction):
             term = b.load(Type(I32), b.offset(terms, place // across, I32))
             b.store(total - term, b.offset(to, place * self.shape.n, I32))
 
-    def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
-        return self.few_rows.emit(b, total, left, right)
-
     @property
     def _words(self) -> Type:
         return Type(I32, (self.shape.n,))

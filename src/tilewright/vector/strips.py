@@ -107,6 +107,9 @@ class StripInstruction(ProductInstruction):
     def takes(self, format: NumberFormat) -> bool:
         return self.suits(format) and super().takes(format)
 
+    def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
+        return self.few_rows.emit(b, total, left, right)
+
     def arrange(self, b: Builder, block: PanelBlock) -> Values:
         """What `multiply` needs of a block beyond its words. It is done once for all the strips."""
         return ()
