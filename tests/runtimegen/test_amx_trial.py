@@ -58,7 +58,10 @@ def test_a_slow_or_wrong_unit_is_found_out(trial, tmp_path, error, outcome):
 @pytest.mark.slow
 def test_a_c_program_takes_amx_only_where_it_works(tmp_path):
     require("gcc")
-    model, x = tw.compile(layer(), target=["x86-64-avx512+amx", "x86-64-avx2"], precision=8), weights(20, 512)
+    model, x = (
+        tw.compile(layer(), target=["x86-64-avx512+amx", "x86-64-avx2"], precision=8),
+        weights(20, 512),
+    )
     model.export(tmp_path, "m")
     x.tofile(tmp_path / "x.bin")
     (tmp_path / "main.c").write_text(PROGRAM)
