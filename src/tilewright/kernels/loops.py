@@ -4,10 +4,10 @@ The axes that the reductions keep come first, and are what tasks split. Each red
 for such a row, and the remaining axes then loop over its result.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, partial
-from itertools import pairwise
+from functools import cache, reduce
 
 from tilewright.ir import ops
 from tilewright.ir.access import accesses, is_swept, kept_part, variables
@@ -29,8 +29,8 @@ LONG_ROW = 128
 SHORT_ROW = 3
 """Rows that fill so little of a vector are joined even if that takes shuffles or gathers."""
 
-JAMMED_ROWS = 4
-"""Rows that reduce the same data, as in pairwise distances, share a loop: unroll and jam."""
+JAMMED = 4, 2
+"""Reductions of the same data, as in pairwise distances, share a loop in tiles: unroll and jam."""
 
 
 def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
@@ -55,10 +55,10 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
     reused = _reused(body, symbolic, inner[0]) if len(inner) == 1 and not columns else set()
     outer = [axis for axis in long if axis not in inner + columns]
 
-    jammed = _axis_to_jam(body, symbolic, outer) if len(reductions) == 1 and outer == long else None
+    jammed = _axes_to_jam(body, symbolic, outer) if len(reductions) == 1 and outer == long else {}
 
     def sizes(axes: list[int]) -> Shape:
-        return tuple(ceil_div(shape[x], JAMMED_ROWS) if x == jammed else shape[x] for x in axes)
+        return tuple(ceil_div(shape[x], jammed.get(x, 1)) for x in axes)
 
     def place(index: Index, axes: list[int], offset: Size) -> Index:
         positions = dict(zip(axes, unflatten(offset, sizes(axes)), strict=True))
@@ -82,16 +82,20 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
                 keep(node, index)
         finish(index, inner)
 
-    def jammed_rows(axis: int, index: Index) -> None:
-        """Past the end, the last row is reduced again but not written."""
-        size, first = shape[axis], b.let(index[axis]) * JAMMED_ROWS
-        positions = (b.let(minimum(first + i, size - 1), size) for i in range(JAMMED_ROWS))
-        indices = [(*index[:axis], at, *index[axis + 1 :]) for at in positions]
-        elements.reduce_together(
-            reductions[0][0], [_row_reductions(body, x)[0][1] for x in indices]
-        )
-        for i, own in enumerate(indices):
-            with b.when(b.size(first + i) < b.size(size)):
+    def tile(number: Index) -> None:
+        """Past an edge, the last row is reduced again but not written."""
+        index, rows = list(number), []
+        firsts = {axis: b.let(number[axis]) * count for axis, count in jammed.items()}
+        for steps in itertools.product(*map(range, jammed.values())):
+            inside = []
+            for (axis, first), step in zip(firsts.items(), steps, strict=True):
+                index[axis] = b.let(minimum(first + step, shape[axis] - 1), shape[axis])
+                inside.append(b.size(first + step) < b.size(shape[axis]))
+            rows.append((tuple(index), reduce(Value.__and__, inside)))
+        owns = [_row_reductions(body, x)[0][1] for x, _ in rows]
+        elements.reduce_together(reductions[0][0], owns)
+        for own, is_inside in rows:
+            with b.when(is_inside):
                 finish(own, [])
 
     @cache
@@ -122,7 +126,7 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
         ):
             index, (start, count) = place(symbolic, outer, number), blocks.span(b, block)
             visit = elements.down if reductions else elements.across
-            compute = row if jammed is None else partial(jammed_rows, jammed)
+            compute = tile if jammed else row
             visit(count, lambda i: compute(place(index, columns, start + i)), blocks.total)
         elements.stored.clear()
 
@@ -135,18 +139,18 @@ def _row_reductions(body: Graph, index: Index) -> list[tuple[Node, Index]]:
     return [(x, own) for x, own in needed if isinstance(x.op, ops.Reduce) and not is_swept(own)]
 
 
-def _axis_to_jam(body: Graph, index: Index, axes: list[int]) -> int | None:
-    """One along which every row would read the whole of a matrix again."""
+def _axes_to_jam(body: Graph, index: Index, axes: list[int]) -> dict[int, int]:
+    """The sides of a tile, if each step along an axis would read the whole of a matrix again."""
     read = [
         variables(own)
         for x, own in accesses(body, index)
         if isinstance(x.op, ops.Input) and is_swept(own)
     ]
-    for axis, following in pairwise(axes):
+    for axis, following in itertools.pairwise(axes):
         is_shared = any(index[axis] not in used and index[following] in used for used in read)
-        if is_shared and not known_le(body.outputs[0].shape[axis], JAMMED_ROWS - 1):
-            return axis
-    return None
+        if is_shared and not known_le(body.outputs[0].shape[axis], JAMMED[0] - 1):
+            return dict(zip((axis, following), JAMMED, strict=True))
+    return {}
 
 
 def _row_steps(body: Graph, index: Index, length: Size) -> Size:
