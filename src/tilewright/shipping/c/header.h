@@ -53,7 +53,7 @@ typedef struct ${name}_model ${name}_model;
 
 // Checks the CPU and the weights, and sets *model, to null on failure. Returns a tilewright_status.
 // The weights must stay unchanged until the model is destroyed. They are copied only if they are
-// not aligned to 64 bytes. With 0 threads, the model uses every CPU that the process may run on.
+// not aligned to 64 bytes. With 0 threads, the model has one for each fast core that it may use.
 int32_t ${name}_create(const void *weights, size_t size, int32_t threads, ${name}_model **model);
 
 // Runs the model, and returns a tilewright_status. Both arrays are in the order listed above. It
