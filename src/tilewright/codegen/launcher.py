@@ -1,9 +1,10 @@
 """Launches kernels from tables, so that each costs the entry one call and not a hundred stores.
 
 The entry puts each value that a launch needs into a numbered *cell*, once. A table is a count and
-then a pair for each word: a cell, and a number to add to it. A negative cell is a constant's place
-in the table of weights. Each launch has a table of its operands, which fills the first cells, and
-shares one of its arguments with the layers that are like it.
+then a pair for each word: a cell, and a number to add to it. They have 32 bits each, as a table is
+seldom in cache. A negative cell is a constant's place in the table of weights. Each launch has a
+table of its operands, which fills the first cells, and shares one of its arguments with the layers
+that are like it.
 """
 
 import struct
@@ -26,6 +27,8 @@ from tilewright.vector.ir import INDEX, POINTER, STATUS, Type, Value
 
 SECOND_LAUNCH_SHARE = 128
 """About so many times less work is left for a second launch."""
+
+SHORT_LIMIT = 1 << 31
 
 _ZERO, _NUMBER, _SCRATCH, _FIRST_OPERAND = range(4)
 """The first cells."""
@@ -59,7 +62,8 @@ class Start(Routine):
 
         for to, source in (b.offset(cells, _NUMBER, I64), operands), (words, table):
             with b.loop(0, word(source, 0)) as i:
-                cell, added = word(source, i * 2 + 1), word(source, i * 2 + 2)
+                pair = word(source, i + 1)
+                cell, added = pair >> 32, pair << 32 >> 32
                 places = b.offset(weights, ~cell, I64), b.offset(cells, cell, I64)
                 b.store(b.load(INDEX, b.select(cell < 0, *places)) + added, b.offset(to, i, I64))
         tasks, second_tasks, rounds, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
@@ -128,7 +132,7 @@ class Launcher:
         if fault := self.origins.index_fault(step.node):
             self.context.explain(fault.problem, [b.size(size) for size in fault.shown])
         rooms = self._cells.address, self._words.address
-        tables = b.data(_table(operands)), b.data(_table(words))
+        tables = self._table(operands), self._table(words)
         (status,) = b.call(
             START.name, [self.context.address, self._weights, *rooms, *tables], STATUS
         )
@@ -139,6 +143,18 @@ class Launcher:
             return _Pair(self._cell(self.b.size(word)))
         assert isinstance(word, str)
         return _Pair(self._cell(self.b.emit(ir.AddressOf(word), [], POINTER)))
+
+    def _table(self, pairs: Sequence[_Pair]) -> Value:
+        numbers = [len(pairs), *(x.cell << 32 | x.added % 2**32 for x in map(self._short, pairs))]
+        return self.b.data(struct.pack(f"<{len(numbers)}q", *numbers))
+
+    def _short(self, pair: _Pair) -> _Pair:
+        """A number that takes more than 32 bits is added here, and the sum gets a cell."""
+        b, (cell, added) = self.b, pair
+        if -SHORT_LIMIT <= added < SHORT_LIMIT:
+            return pair
+        start, place = (self._weights, ~cell) if cell < 0 else (self._cells.address, cell)
+        return _Pair(self._cell(b.load(INDEX, b.offset(start, place, I64)) + added))
 
     def _cell(self, value: Value) -> int:
         """A cell only ever holds one value, so a later trip of a loop finds it as it was."""
@@ -170,8 +186,3 @@ def _arguments(launch: Launch, step: schedule.RunKernel) -> list[Word | _Pair]:
     extents = (_Pair(_ZERO, 8 * words) for words in (len(Header) + len(launch.closure), joint))
     header = _Pair(_NUMBER), *extents, _Pair(_SCRATCH), known(launch.scratch), _Pair(_ZERO)
     return [*amounts, *header, *map(known, launch.closure)]
-
-
-def _table(pairs: Sequence[_Pair]) -> bytes:
-    numbers = [len(pairs), *(n % 2**64 for pair in pairs for n in pair)]
-    return struct.pack(f"<{len(numbers)}Q", *numbers)
