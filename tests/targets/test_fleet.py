@@ -45,7 +45,7 @@ def without(monkeypatch):
     ("names", "columns", "widths"),
     [
         (BOTH, 384, [48, 48]),
-        (BOTH, 512, [32, 32]),
+        (BOTH, 512, [64, 64]),
         (BOTH, 8, [16, 8]),
         (["aarch64-sme", "aarch64-neon"], 384, [32, 32]),
         ([NARROW], 384, [16]),

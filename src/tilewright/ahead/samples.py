@@ -21,7 +21,7 @@ from tilewright.options import FULL_PRECISION
 
 ITEMS, TOKENS = Symbol("items"), Symbol("tokens")
 
-COLUMNS = (16, 64, 192)
+COLUMNS = (16, 32, 64, 192)
 """Between them they get each width of panel."""
 
 COMMON_TYPES = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q6_K")

@@ -15,6 +15,7 @@ from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
 from tilewright.targets.fleet import Fleet, shared_width
+from tilewright.targets.tiles import tiled_for
 
 MOST_ROWS = 144
 MOST_WORDS = 400
@@ -41,13 +42,12 @@ class Plan:
 
     @staticmethod
     def of(instruction: ProductInstruction, columns: Size, packed: DType | None = None) -> Plan:
+        instruction = tiled_for(instruction, columns)
         return Plan(instruction, instruction.panel_width(columns), packed)
 
     @staticmethod
     def scaled(target: Target, format: NumberFormat, columns: Size) -> Plan:
-        instruction = target.product_for(format)
-        width = instruction.panel_width(columns)
-        plan = Plan(instruction, width, U32, format)
+        plan = replace(Plan.of(target.product_for(format), columns, U32), format=format)
         return replace(plan, depth=max(MOST_WORDS // plan.left_step, 1))
 
     def shared_by(self, fleet: Fleet, columns: int) -> Plan:
@@ -75,8 +75,9 @@ class Plan:
         return self.format.coding.words if self.format else self.instruction.ways
 
     def reads_a_like(self, other: Plan) -> bool:
-        """Whether the two differ at most in the width of their panels."""
-        return self == replace(other, width=self.width)
+        """Whether the two differ at most in the width of their panels, and so in their tiles."""
+        instruction = replace(other.instruction, tile=self.instruction.tile)
+        return self == replace(other, instruction=instruction, width=self.width)
 
     def __repr__(self) -> str:
         x = self.instruction

@@ -8,6 +8,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtypes import F32
 from tilewright.runtime import cpu
 from tilewright.targets import ProductInstruction, Target, find_target
+from tilewright.targets.tiles import tiled_for
 
 Fleet: TypeAlias = tuple[Target, ...]
 
@@ -38,11 +39,11 @@ def preferred(fleet: Fleet) -> Target:
 
 def shared_width(fleet: Fleet, instruction: ProductInstruction, columns: int) -> int:
     """The width of panels of weights. Targets whose panels hold the same words agree on it."""
-    layout = _layout(instruction)
+    layout, instruction = _layout(instruction), tiled_for(instruction, columns)
     alike = (
         [x for x in (*t.instructions, t.multiply_add(F32)) if _layout(x) == layout] for t in fleet
     )
-    readers = [found[0] for found in alike if found]
+    readers = [tiled_for(found[0], columns) for found in alike if found]
     if len(readers) < 2:
         return instruction.panel_width(columns)
 

@@ -27,6 +27,7 @@ from tilewright.kernels.launches import Launch
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.task import Task
 from tilewright.plans.kernels import AttentionKernel, has_few_queries
+from tilewright.targets import ProductInstruction
 from tilewright.vector.ir import Value
 
 PANELS_PER_POLL = 4
@@ -38,7 +39,7 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
     q, k, v = (node.op.padded_shape(node.operands, i) for i in range(3))
     dtype, total, features = working_type(node.dtype), q[-2], v[-1]
     instruction = task.target.product(dtype, dtype, dtype)
-    width = instruction.panel_width(Symbol("queries"))  # The same for any number of them.
+    width = _panel_width(instruction, total if type(node.op) is Attention else Symbol("any"))
     result = task.scratch(dtype, width * features)
     matrix = any_head_of(node, Side.QUERIES in (node.op.packed or ()))
     epilogue = Epilogue.of(task.body, node)
@@ -62,6 +63,18 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
             tasks.append((1 - few) * _by_panels(task, node, width, result, finish))
     per_score = (q[-1] + features + 20) // task.elements.width + 1
     return task.finish(sum(tasks), heads * (total + 4) * k[-2] * per_score, few * heads)
+
+
+def _panel_width(instruction: ProductInstruction, queries: Size) -> int:
+    """A narrow one, which wastes little on any number of queries, unless they are known to be many.
+
+    Products as shallow as these pay more for each panel than others do.
+    """
+    narrow, lanes = instruction.panel_width(Symbol("any")), instruction.shape.n
+    if not isinstance(queries, int) or not instruction.is_plain:
+        return narrow
+    widths = narrow, max(narrow, instruction.tile[1])
+    return min(widths, key=lambda width: (width + lanes) * -(-queries // width))
 
 
 def _by_panels(

@@ -41,6 +41,8 @@ TYPICAL_PIXELS = 196
 """Assumed for an image whose sides are not fixed."""
 
 LEAST_GAIN = 1.25
+LEAST_STRIDED_GAIN = 1.6
+"""With strides in an image, a tile has so many positions that few tiles fit the cache."""
 
 TILES = {1: (2, 3, 4, 5, 6), 2: (2, 4), 3: (2, 4)}
 """By the number of axes."""
@@ -79,7 +81,8 @@ def choose_tiles(node: Node, target: Target, precision: int) -> tuple[Tiling, ..
         speed = share = 1
     direct = prod(window) * max(batch * prod(sides) / speed, FETCH_COST * share)
     best = min(_candidates(conv, window), key=cost, default=None)
-    if best is None or cost(best) * LEAST_GAIN >= direct * inputs * out_lanes:
+    gain = LEAST_STRIDED_GAIN if sum(x > 1 for x in conv.strides) > 1 else LEAST_GAIN
+    if best is None or cost(best) * gain >= direct * inputs * out_lanes:
         return None
     return best
 
@@ -120,6 +123,6 @@ def emit_winograd(
     packings = Pack(width), MixAndPack(width, matrix=filter_transform(axes))
     taps, transformed = (b.emit(Unpack(outputs), b.emit(x, matrix)) for x in packings)
     fitting = BLOCK_BYTES // (positions * inputs * F32.itemsize)
-    (rows,) = ints([round_up(min(max(fitting, FEWEST_TILES), MOST_TILES), target.product_tile[0])])
+    (rows,) = ints([round_up(min(max(fitting, FEWEST_TILES), MOST_TILES), plan.instruction.height)])
     plan = replace(plan, rows=rows, depth=inputs, panels=panels)
     return b.emit(Winograd(axes, plan), image, taps, transformed, b.constant(weights))
