@@ -43,6 +43,7 @@ TYPICAL_PIXELS = 196
 LEAST_GAIN = 1.25
 LEAST_STRIDED_GAIN = 1.6
 """With strides in an image, a tile has so many positions that few tiles fit the cache."""
+NEGLIGIBLE_LOSS = 1.02
 
 TILES = {1: (2, 3, 4, 5, 6), 2: (2, 4), 3: (2, 4)}
 """By the number of axes."""
@@ -107,6 +108,15 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
+def _without_padding(plan: Plan, outputs: int) -> Plan:
+    """Few tiles leave threads little to share but panels: 16 of 32 divide, and 11 of 48 do not."""
+    cost, narrower = plan.instruction.cost, plan.width - plan.instruction.shape.n
+    is_exact = outputs % plan.width and narrower and not outputs % narrower
+    if is_exact and cost(narrower, outputs) <= NEGLIGIBLE_LOSS * cost(plan.width, outputs):
+        return replace(plan, width=narrower)
+    return plan
+
+
 def emit_winograd(
     b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], context: Context
 ) -> Node | None:
@@ -117,6 +127,8 @@ def emit_winograd(
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
     target = context.target
     plan = Plan.of(target.multiply_add(F32), outputs, F32).shared_by(context.fleet, outputs)
+    if len(context.fleet) < 2:
+        plan = _without_padding(plan, outputs)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
