@@ -37,11 +37,10 @@ def feeds(tokenizer, texts):
 
 
 def embed_corpus(client, model, tokenizer, texts):
-    """One row for each text, in order. Batches hold texts of like length, as padding costs time."""
-    order = np.argsort([len(text) for text in texts], kind="stable")
+    """One row for each text, in order."""
     everywhere = client.scatter(model, broadcast=True, hash=False)
-    batches = client.map(embed, list(feeds(tokenizer, [texts[i] for i in order])), model=everywhere)
-    return np.concatenate(client.gather(batches))[np.argsort(order)]
+    batches = client.map(embed, list(feeds(tokenizer, texts)), model=everywhere)
+    return np.concatenate(client.gather(batches))
 
 
 def local_cluster():
@@ -67,7 +66,7 @@ def main():
         parser.error(f"{arguments.corpus} is empty")
     # Dask gives each core a task of its own, so a run needs no more threads than that one.
     source = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    model = tw.compile(source, target=arguments.target, threads=1)
+    model = tw.compile(source, target=arguments.target, threads=1, skip_padding=True)
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     with (
         nullcontext(arguments.scheduler) if arguments.scheduler else local_cluster() as cluster,

@@ -23,25 +23,18 @@ SENTENCES = [
 ]
 
 
-def embed(model, tokenizer, texts, batch=4):
-    """Batches hold texts of like length, as padding costs as much as text."""
-    order = sorted(range(len(texts)), key=lambda i: len(texts[i]))
-    batches = [[texts[i] for i in order[at : at + batch]] for at in range(0, len(texts), batch)]
-    return np.concatenate([embed_batch(model, tokenizer, x) for x in batches])[np.argsort(order)]
-
-
-def embed_batch(model, tokenizer, texts):
+def embed(model, tokenizer, texts):
     """One unit vector for each text: the mean of its tokens' vectors."""
     encoded = tokenizer.encode_batch(texts)
     ids = np.array([item.ids for item in encoded])
     mask = np.array([item.attention_mask for item in encoded])
     feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-    vectors = (model.run(feed)["last_hidden_state"] * mask[..., None]).sum(axis=1)
+    vectors = model.run(feed)["last_hidden_state"].sum(axis=1)  # Padding has zeros.
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def main(query="How do I get my money back?"):
-    model = tw.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    model = tw.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"), skip_padding=True)
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
     tokenizer.enable_padding()
     scores = embed(model, tokenizer, SENTENCES) @ embed(model, tokenizer, [query])[0]

@@ -51,6 +51,10 @@ FORMS = {
         lambda b, x: b.select(b.apply(fn.NOT, b.input(BOOL, x.shape)), x, b.input(F32, x.shape)),
         "select",
     ),
+    "positions are natural": (
+        lambda b, x: b.select(b.apply(fn.LE, 0, b.iota(x.shape, 0)), x, 1),
+        "",
+    ),
     "cube": (lambda b, x: b.apply(fn.POW, x, 3), "mul mul"),
     "reciprocal": (lambda b, x: b.apply(fn.POW, x, -1), "broadcast div"),
     "squared magnitude": (lambda b, x: b.apply(fn.POW, b.apply(fn.ABS, x), 2), "mul"),

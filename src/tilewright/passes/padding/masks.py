@@ -15,7 +15,7 @@ from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import ANY_PRODUCT, Attention
-from tilewright.ir.dtypes import F16, FLOATS, working_type
+from tilewright.ir.dtypes import F16, FLOATS, U8, working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Graph, Node
@@ -186,7 +186,9 @@ def sight(b: Builder, node: Node, items: Size, threshold: Threshold) -> tuple[No
     # A NaN fails both comparisons, so it hides no key and gives no query sight.
     is_hidden = b.apply(fn.LT, b.maximum(*ends), threshold.floor - UNDERFLOW)
     is_certain = b.apply(fn.LE, threshold.floor, b.minimum(*ends))
-    *heads, queries, keys = range(1, len(shape))
-    hidden = b.reduce(Combiner.MINIMUM, is_hidden, [*heads, queries])
-    sighted = b.reduce(Combiner.MINIMUM, b.reduce(Combiner.MAXIMUM, is_certain, [keys]), heads)
-    return b.apply(fn.NOT, hidden), b.apply(fn.NOT, sighted)
+    heads = range(1, len(shape) - 2)
+    is_hidden, is_certain = (b.reduce(Combiner.MINIMUM, x, heads) for x in (is_hidden, is_certain))
+    # With both in one byte, no score is ever stored.
+    grades = b.select(is_hidden, 0, b.add(b.cast(is_certain, U8), 1))
+    of_keys, of_queries = (b.reduce(Combiner.MAXIMUM, grades, [axis]) for axis in (1, 2))
+    return b.apply(fn.LT, 0, of_keys), b.apply(fn.LT, of_queries, 2)

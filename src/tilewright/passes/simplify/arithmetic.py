@@ -81,6 +81,17 @@ def decide_select(b: Builder, node: Node, op: ops.Elementwise) -> Node | None:
 
 
 @rules.add
+def no_position_is_negative(b: Builder, node: Node, op: ops.Elementwise) -> Node | None:
+    """`0 <= iota` → `true`, which is how Transformers says that any query may see any key"""
+    if not applies(node, fn.LE) or scalar_of(node.operands[0]) != 0:
+        return None
+    x = node.operands[1]
+    while isinstance(x.op, ops.View):
+        (x,) = x.operands
+    return b.full(node.shape, True, BOOL) if isinstance(x.op, ops.Iota) else None
+
+
+@rules.add
 def expand_power(b: Builder, node: Node, op: ops.Elementwise) -> Node | None:
     """`pow(x, 3)` → `x * x * x`"""
     if not applies(node, fn.POW):
