@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilewright.ir.builder import Builder
 from tilewright.ir.dtypes import Array
 from tilewright.ir.graph import Sources
 from tilewright.ir.interpreter import Interpreter
-from tilewright.ir.ops import Kernel
+from tilewright.ir.ops import Kernel, MultiResult
 from tilewright.ir.origins import labels_of
-from tilewright.ir.sizes import Size, substitute
+from tilewright.ir.sizes import Size, Symbol, substitute
 from tilewright.pipeline import Compiled
 from tilewright.reports.costs import chief_sources, cost_of
 from tilewright.runtime.executable import Executable
@@ -21,7 +22,7 @@ RUNS = 9
 
 @dataclass
 class KernelTime:
-    """The launches of one kernel in one run. Costs that depend on data count as 0."""
+    """The launches of one kernel in one run. Costs that depend on a product count as 0."""
 
     name: str
     sources: Sources
@@ -49,13 +50,29 @@ def costs(compiled: Compiled, feed: Mapping[str, Array]) -> list[tuple[int, int]
     sizes.bindings |= dict.fromkeys(compiled.program.lengths.values(), 0)
     for name, array in feed.items():
         sizes.bind(compiled.program.inputs[name], array)
+    bindings = sizes.bindings | _early_sizes(compiled, sizes, feed)
 
     def known(size: Size) -> int:
-        value = substitute(size, sizes.bindings)
+        value = substitute(size, bindings)
         return value if isinstance(value, int) else 0
 
     bodies = [node.op.body for node, _ in compiled.launched if isinstance(node.op, Kernel)]
     return [(known(flops), known(nbytes)) for flops, nbytes in map(cost_of, bodies)]
+
+
+def _early_sizes(
+    compiled: Compiled, sizes: Interpreter, feed: Mapping[str, Array]
+) -> dict[Symbol, int]:
+    """Those that a run binds before any product, such as the number of a batch's real tokens."""
+    program, found = compiled.program.copy(), {}
+    graph = program.graph
+    graph.checks = {}
+    for symbol in list(graph.binders) if program.inputs.keys() <= feed.keys() else ():
+        graph.outputs = [Builder(graph).sizes(symbol)]
+        calls = (x.op for x in graph.nodes() if isinstance(x.op, MultiResult))
+        if all(isinstance(x, Kernel) and not x.description.has_epilogue for x in calls):
+            found[symbol] = int(sizes.run(graph, [feed[name] for name in program.inputs])[0])
+    return found
 
 
 def by_kernel(
