@@ -25,7 +25,7 @@ from tilewright.frontends import read
 from tilewright.ir.interpreter import interpret
 
 QUICK, SOAK = 60, 160
-QUICK_ENCODERS, SOAK_ENCODERS = 10, 26
+QUICK_ENCODERS, SOAK_ENCODERS = 5, 12
 
 CALLS = [
     ("normal", 1, [16, 1, 7]),

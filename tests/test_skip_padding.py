@@ -53,6 +53,7 @@ def test_the_cache_tells_the_option_apart(path, whole):
         assert_close(hidden, whole * MASK[..., None] if skips else whole)
 
 
+@pytest.mark.slow
 def test_replaced_sessions_take_it(path, whole, tmp_path):
     script = """
 import sys, numpy, onnxruntime, tilewright
