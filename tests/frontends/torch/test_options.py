@@ -163,6 +163,39 @@ def test_untracked_edits_to_a_row_or_column_of_a_large_weight_are_seen(
     assert len(programs) == 1 + len(parts)
 
 
+SPARSE_EDITS = {
+    "data": lambda w: w.data[3, 5].add_(1),
+    "numpy": lambda w: w.detach().numpy()[400, 17:18].__iadd__(1),
+    "swap": lambda w: w.data[7, 2:4].copy_(w.data[7, 2:4].flip(0)),
+}
+
+
+def test_an_untracked_edit_to_one_element_is_seen_by_every_graph(interpreted, programs):
+    layer, inputs = nn.Linear(900, 600, bias=False), [torch.randn(900), torch.randn(2, 900)]
+    fast, address = frozen(layer), layer.weight.data_ptr()
+    for edit in lambda w: None, *SPARSE_EDITS.values(), lambda w: w.data.mul_(1):
+        edit(layer.weight)
+        for x in inputs:
+            torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+    assert len(programs) == 2 * (1 + len(SPARSE_EDITS))
+    assert torch._C._is_cow_tensor(layer.weight), "every call would read all of the weights"
+    assert layer.weight.data_ptr() == address
+
+
+def test_an_edit_that_bypasses_pytorch_is_seen_within_a_round_of_calls(interpreted, programs):
+    from tilewright.integrations.torch_backend.samples import BLOCK_BYTES
+
+    layer, x = nn.Linear(900, 600, bias=False), torch.ones(1, 900)
+    array = layer.weight.detach().numpy().copy()
+    layer.weight = nn.Parameter(torch.from_numpy(array))
+    fast = frozen(layer)
+    fast(x)
+    array[500, 5] += 1
+    for _ in range(array.nbytes // BLOCK_BYTES):
+        fast(x)
+    torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(700,), (30, 500), (500, 30), (40, 24, 3, 3), (1, 9, 1)])
 def test_a_spread_meets_every_position_of_every_axis(shape):
     from tilewright.integrations.torch_backend.samples import spread

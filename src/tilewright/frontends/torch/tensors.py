@@ -33,13 +33,17 @@ def require_dense(tensor: Tensor) -> None:
         )
 
 
+address_of = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+"""For reading. Unlike `data_ptr`, it leaves a storage marked as copy-on-write."""
+
+
 class _Loan:
     """Lends NumPy a tensor's memory. `Tensor.numpy` would forbid resizing it ever after."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.storage, width = tensor.untyped_storage(), tensor.element_size()
         self.__array_interface__ = {
-            "data": (tensor.data_ptr(), False),
+            "data": (address_of(tensor), False),
             "shape": tuple(tensor.shape),
             "strides": None
             if tensor.is_contiguous()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tilewright.frontends.torch.tensors import Tensor
+from tilewright.frontends.torch.tensors import Tensor, address_of
 from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.samples import samples_of
@@ -27,7 +27,7 @@ class Weight:
 
 def _stamp(tensor: Tensor) -> tuple[Hashable, ...]:
     """Its identity first, and then whatever differs after an edit that PyTorch counts."""
-    return id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return id(tensor), address_of(tensor), tensor.is_inference() or tensor._version
 
 
 def weights_of(capture: Capture, graph: Any, eligible: Collection[int]) -> list[Weight]:
@@ -57,6 +57,7 @@ class _Variant:
     def __init__(self, computation: Computation, tensors: dict[Weight, Tensor]) -> None:
         self._stamps = {weight: _stamp(x) for weight, x in tensors.items()}
         self._samples, self._turns = samples_of(tensors), count()
+        self._blocks = [block for sample in self._samples.values() for block in sample.blocks]
         code = [computation.compile({weight.position: x for weight, x in tensors.items()})]
         self.code: list[Callable[[list[Any]], Any]] = code
         self._storages = {
@@ -64,17 +65,20 @@ class _Variant:
             for weight, x in tensors.items()
         }
 
-    def is_current(self) -> bool:
+    def is_current(self, arguments: list[Any]) -> bool:
         """For arguments that have its stamps."""
         turn = next(self._turns)
-        return not any(sample.has_changed(turn) for sample in self._samples.values())
+        if self._blocks and self._blocks[turn % len(self._blocks)].has_changed():
+            return False
+        samples = self._samples.items()
+        return not any(x.has_changed(arguments[weight.position], turn) for weight, x in samples)
 
     def outdated(self, arguments: list[Any]) -> set[Weight]:
         """Those of its weights that are gone, or are among `arguments` and have been edited."""
         found = {weight for weight, storage in self._storages.items() if storage() is None}
         for weight, old in self._stamps.items():
-            new = _stamp(arguments[weight.position])
-            if new[0] == old[0] and (new != old or self._samples[weight].has_changed()):
+            new = _stamp(tensor := arguments[weight.position])
+            if new[0] == old[0] and (new != old or self._samples[weight].has_changed(tensor)):
                 found.add(weight)
         return found
 
@@ -88,7 +92,7 @@ class Frozen:
 
     def __call__(self, arguments: list[Any]) -> Any:
         variant = self._variants.get(self._key(self._weights, arguments))
-        run = next(iter(variant.code), None) if variant and variant.is_current() else None
+        run = next(iter(variant.code), None) if variant and variant.is_current(arguments) else None
         return (run or self._compile(arguments))(arguments)
 
     @staticmethod

@@ -2,17 +2,20 @@
 
 A fused optimizer, a batch norm in training, `.data` and `.numpy()` all leave a tensor's version as
 it was, and one made in inference mode has none. Comparing every element would take longer than
-the model does, so a large tensor is compared at a spread of them.
+the model does. So a large tensor is compared at a spread of them, and by its checksums only if it
+may have been written. As some `writes` cannot be seen, calls also take turns at the checksums.
 """
 
 import ctypes
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-from tilewright.frontends.torch.tensors import Tensor, span
+from tilewright.frontends.torch.tensors import Tensor, address_of, span
+from tilewright.integrations.torch_backend.writes import is_untouched, mark
 from tilewright.ir.dtypes import Array
 
 WHOLE_BYTES = 1 << 20
@@ -23,6 +26,9 @@ MOST_COMPARED = 1 << 14
 
 FEWEST_COMPARED = 32
 """So many elements of each tensor are compared in every turn."""
+
+BLOCK_BYTES = 1 << 18
+"""A large tensor has a checksum for each block, and each call checks one of a graph's."""
 
 Key = TypeVar("Key")
 
@@ -41,25 +47,46 @@ def spread(shape: Sequence[int], strides: Sequence[int]) -> Array:
     return np.unique(offsets)
 
 
+class Block:
+    def __init__(self, memory: Array) -> None:
+        self._memory, self._checksum = memory, zlib.crc32(memory.data)
+
+    def has_changed(self) -> bool:
+        return zlib.crc32(self._memory.data) != self._checksum
+
+
 class Sample:
     """It does not keep the tensor's memory alive: ask it only while a tensor still lies there."""
 
     def __init__(self, tensor: Tensor, turns: int | None) -> None:
         """Without `turns`, it is compared whole."""
         width = tensor.element_size()
-        memory = (ctypes.c_char * (span(tensor) * width)).from_address(tensor.data_ptr())
+        memory = (ctypes.c_char * (span(tensor) * width)).from_address(address_of(tensor))
         self._memory = np.frombuffer(memory, f"u{width}")
         parts: list[Array | slice] = [slice(None)]
+        self.blocks: list[Block] = []
+        self._mark = None
         if turns is not None:
+            flat = self._memory.view(np.uint8)
+            self.blocks = [
+                Block(flat[i : i + BLOCK_BYTES]) for i in range(0, len(flat), BLOCK_BYTES)
+            ]
+            self._mark = mark(tensor)
             offsets = spread(tensor.shape, tensor.stride())
             turns = max(min(turns, len(offsets) // FEWEST_COMPARED), 1)
             parts = [offsets[turn::turns].copy() for turn in range(turns)]
         self._copies = [(part, self._memory[part].tobytes()) for part in parts]
 
-    def has_changed(self, turn: int | None = None) -> bool:
-        """In the part whose turn it is, or else in any."""
+    def has_changed(self, tensor: Tensor, turn: int | None = None) -> bool:
+        """In the part whose turn it is, or else anywhere."""
         copies = self._copies if turn is None else [self._copies[turn % len(self._copies)]]
-        return any(self._memory[part].tobytes() != copy for part, copy in copies)
+        if any(self._memory[part].tobytes() != copy for part, copy in copies):
+            return True
+        if turn is None or (self._mark and not is_untouched(tensor, self._mark)):
+            if any(block.has_changed() for block in self.blocks):
+                return True
+            self._mark = self._mark and mark(tensor)
+        return False
 
 
 def samples_of(tensors: Mapping[Key, Tensor]) -> dict[Key, Sample]:
