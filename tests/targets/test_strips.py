@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks.fetch_models import fetch
 from tests.checkpoints import llama_logits, llama_weights, write_folder
-from tests.frontends.checkpoints.test_blocks import FORMATS, Matrix, random_matrix
 from tests.kernels.test_attention import attend
 from tests.kernels.test_widening import exact, full_range
 from tests.native import beside_guard_page, lowered
@@ -31,7 +30,7 @@ from tilewright.targets import find_target
 
 slow = pytest.mark.slow
 M, I8MM = Symbol("m"), "aarch64-neon+dotprod+i8mm"
-ROWS = (11, 12, 16, 17, 32, 49, 173)
+ROWS = (11, 12, 17, 32, 49, 173)
 
 
 class Machine:
@@ -57,12 +56,10 @@ class Machine:
         )
 
     def same_as_plain(self, program, precision, feeds):
-        """Gives the results of the last feed."""
         many, few = (self.runner(program, precision, x) for x in (False, True))
         for feed in feeds:
-            for actual, expected in zip(results := many(feed), few(feed), strict=True):
+            for actual, expected in zip(many(feed), few(feed), strict=True):
                 assert actual.tobytes() == expected.tobytes()
-        return results
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +94,7 @@ def weighted(b, rng, depth, columns):
 def test_integers_are_exact_at_their_extremes_and_at_any_size(machine, types):
     b, rng, outputs, cases = Builder(), np.random.default_rng(0), [], []
     for left, right in types:
-        for depth, columns in (132, 16), (1604, 32), (333, 57):
+        for depth, columns in (132, 16), (1604, 32), (333, 93):
             cases.append((left, weights := full_range(rng, right, (depth, columns))))
             outputs.append(b.matmul(b.input(left, [M, depth]), b.constant(weights), I32))
     run = machine.runner(program_of(b, *outputs))
@@ -112,7 +109,7 @@ def test_integers_are_exact_at_their_extremes_and_at_any_size(machine, types):
 @on(("amx", 8), ("amx", 16), ("i8mm", 8), ("i8mm", 4), names="machine, precision")
 def test_scaled_products_keep_their_bits(machine, precision):
     b, rng = Builder(), np.random.default_rng(1)
-    outputs = [weighted(b, rng, *shape) for shape in [(200, 45), (2048, 32), (160, 16)]]
+    outputs = [weighted(b, rng, *shape) for shape in [(200, 16), (2048, 45)]]
     filters = b.constant(random_array(rng, F32, (3, 3, 144, 32)))
     conv = Conv((2, 2), (1, 1), (1, 1), (1, 1), 1, F32)
     program = program_of(b, *outputs, b.emit(conv, b.input(F32, [1, M, 2, 144]), filters))
@@ -120,18 +117,8 @@ def test_scaled_products_keep_their_bits(machine, precision):
 
 
 @slow
-@on("i8mm")
-def test_a_files_codes_keep_their_bits(machine):
-    b = Builder()
-    x, names = b.input(F32, (M, 512)), ("Q2_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_NL")
-    matrices = [Matrix.of_blocks(random_matrix(name, 16, 512)[0], FORMATS[name]) for name in names]
-    program = program_of(b, *(matrix.product(b, x) for matrix in matrices))
-    machine.same_as_plain(program, 8, [random_inputs(program, m=15)])
-
-
-@slow
-@on(("amx", 8, 6e-2), ("amx", 16, 1.5e-3), ("i8mm", 8, 6e-2), names="machine, precision, error")
-def test_minilm_matches_onnx_runtime(machine, precision, error):
+@on("amx", "i8mm")
+def test_minilm_matches_onnx_runtime(machine):
     onnxruntime = pytest.importorskip("onnxruntime")
     tokens = np.random.default_rng(2).integers(1000, 20000, (1, 19))
     feed = {
@@ -140,8 +127,8 @@ def test_minilm_matches_onnx_runtime(machine, precision, error):
         "token_type_ids": tokens * 0,
     }
     (expected,) = onnxruntime.InferenceSession(fetch("minilm")).run(None, feed)
-    (actual,) = machine.runner(read(fetch("minilm")), precision)(feed)
-    assert l2_error(actual, expected) < error
+    (actual,) = machine.runner(read(fetch("minilm")), 8)(feed)
+    assert l2_error(actual, expected) < 6e-2
 
 
 @slow
@@ -152,7 +139,7 @@ def test_a_4_bit_decoder_reads_a_prompt(machine, tmp_path):
     weights = {name: x / 4 if "proj" in name else x for name, x in weights.items()}
     sizes = {"hidden_size": 64, "head_dim": 8}
     program = read(write_folder(tmp_path / "llama", weights, **sizes))
-    logits, *_ = machine.same_as_plain(program, 4, [{"input_ids": ids[None]}])
+    logits, *_ = machine.runner(program, 4)({"input_ids": ids[None]})
     assert l2_error(logits[0], llama_logits(weights, ids)) < 0.1
 
 

@@ -124,7 +124,7 @@ def test_arm_takes_each_kind_of_coding(target):
         Matrix.of_blocks(raw, FORMATS[name]).product(b, x) for name, (raw, _) in matrices.items()
     ]
     model = EmulatedModel(lowered(program_of(b, *products), target, precision=8).executable)
-    signs = rng.choice([-1, 1], (7, 512)).astype(F32)
+    signs = rng.choice([-1, 1], (13, 512)).astype(F32)
     results = model.run({"x0": signs}, cpus_for(target)[0]).values()
     for actual, (_, weights) in zip(results, matrices.values(), strict=True):
         assert l2_error(actual, signs.astype(F64) @ weights.T) < 1e-6

@@ -1,6 +1,6 @@
 """Intel's Advanced Matrix Extensions, which multiply tiles of bytes. B lies as for VNNI."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -75,9 +75,14 @@ class SplitProduct(TileProduct):
 
     With A's high bytes above its low ones, and B's side by side, the 2 by 2 tiles are the four
     products of bytes. Shifted and added, they wrap exactly as the product of the whole does.
+
+    A is split again for each panel, which takes many rows and long blocks to repay.
     """
 
-    fewest_steps = 4 * SIDE
+    fewest_rows, fewest_steps = 2 * SIDE, 8 * SIDE
+
+    def panel_width(self, columns: Size) -> int:
+        return self.few_rows.panel_width(columns)
 
     def heights(self, width: int) -> tuple[int, ...]:
         return (SIDE,)
@@ -107,12 +112,13 @@ class SplitProduct(TileProduct):
             b.reserve(groups * 4 * SIDE * ROW_BYTES, ROW_BYTES), 2 * block.width, depth
         )
 
-        def meanwhile(group: int) -> Callable[[Value, int], None]:
-            pace = 2 // groups
-            return lambda k, count: strip.meanwhile((depth * group + k) * pace, count * pace)
+        def meanwhile(group: int, k: Value, count: int) -> None:
+            """The trips of all the groups share the block's steps."""
+            pace = -(-2 * count // groups)
+            strip.meanwhile((depth * group + k) / count * pace, pace)
 
         for group in range(groups):
-            left, column = replace(planes, meanwhile=meanwhile(group)), 2 * SIDE * group
+            left, column = replace(planes, meanwhile=partial(meanwhile, group)), 2 * SIDE * group
             right = replace(quarters, address=b.offset(arranged[0], column, I32))
             trip = partial(self._trip, b, left, right, None)
             (sums,) = b.fold(0, depth, SIDE, [b.constant(0, tile)], trip)
@@ -154,7 +160,7 @@ def beside(dots: Iterable[ProductInstruction]) -> Iterator[TileProduct]:
         yield (SplitProduct if is_split else TileProduct).beside(
             dot,
             Shape(SIDE, SIDE, 4 * SIDE),
-            (SIDE if is_split else 2 * SIDE, 2 * SIDE),
+            (SIDE, dot.tile[1]) if is_split else (2 * SIDE, 2 * SIDE),
             mnemonic="tdpb" if is_split else _mnemonic(dot.left, dot.right),
             feature="amx",
             unit=TileRegisters,
