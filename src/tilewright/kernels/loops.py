@@ -221,7 +221,7 @@ def _cycles(body: Graph) -> Size:
             total += 2 * node.operands[0].type.count
         elif isinstance(node.op, ops.Gather):
             total += 8 * node.type.count
-        elif isinstance(node.op, ops.Reshape) and _joins_padded_rows(node):
+        elif isinstance(node.op, ops.Reshape) and _joins_broken_rows(node):
             total += 64 * node.type.count
         elif isinstance(node.op, ops.Pointwise):
             costly = isinstance(node.op, ops.Elementwise) and node.op.function.costly
@@ -229,7 +229,7 @@ def _cycles(body: Graph) -> Size:
     return total
 
 
-def _joins_padded_rows(reshape: Node) -> bool:
+def _joins_broken_rows(reshape: Node) -> bool:
     """Each lane then takes a division to find its row."""
     (x,) = reshape.operands
-    return isinstance(x.op, ops.Pad) and x.shape[-1:] != reshape.shape[-1:]
+    return isinstance(x.op, ops.Pad | ops.Slice) and x.shape[-1:] != reshape.shape[-1:]

@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.formats import GRANULE
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
-from tilewright.ir.sizes import Size, ints, is_static, round_up
+from tilewright.ir.sizes import Size, Symbol, ints, is_static, known_le, product, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
@@ -43,7 +43,6 @@ TYPICAL_PIXELS = 196
 LEAST_GAIN = 1.25
 LEAST_STRIDED_GAIN = 1.6
 """With strides in an image, a tile has so many positions that few tiles fit the cache."""
-NEGLIGIBLE_LOSS = 1.02
 
 TILES = {1: (2, 3, 4, 5, 6), 2: (2, 4), 3: (2, 4)}
 """By the number of axes."""
@@ -108,13 +107,11 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
-def _without_padding(plan: Plan, outputs: int) -> Plan:
-    """Few tiles leave threads little to share but panels: 16 of 32 divide, and 11 of 48 do not."""
-    cost, narrower = plan.instruction.cost, plan.width - plan.instruction.shape.n
-    is_exact = outputs % plan.width and narrower and not outputs % narrower
-    if is_exact and cost(narrower, outputs) <= NEGLIGIBLE_LOSS * cost(plan.width, outputs):
-        return replace(plan, width=narrower)
-    return plan
+def _has_few_tiles(image: Node, axes: tuple[Tiling, ...]) -> bool:
+    """Such a layer waits for its weights, and leaves threads little to share but its panels."""
+    sides = zip(axes, image.shape[1:-1], strict=True)
+    counts = (x.count((side - (x.taps - 1) * x.dilation - 1) // x.stride + 1) for x, side in sides)
+    return known_le(_fixed_or(image.shape[0], 1) * product(counts), 2 * FEWEST_TILES)
 
 
 def emit_winograd(
@@ -127,8 +124,9 @@ def emit_winograd(
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
     target = context.target
     plan = Plan.of(target.multiply_add(F32), outputs, F32).shared_by(context.fleet, outputs)
-    if len(context.fleet) < 2:
-        plan = _without_padding(plan, outputs)
+    narrow = target.multiply_add(F32).panel_width(Symbol("any"))
+    if _has_few_tiles(image, axes) and outputs % narrow == 0 and len(context.fleet) < 2:
+        plan = Plan(target.multiply_add(F32), narrow, F32)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
