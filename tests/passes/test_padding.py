@@ -161,6 +161,17 @@ def test_a_decoder_and_its_encoder_each_have_their_own_rows():
     assert_close(compile_program(program.copy()).run(feed)["y0"], interpret(program, feed)["y0"])
 
 
+@pytest.mark.parametrize("attends_to_text", [False, True])
+def test_other_tokens_of_the_same_number_get_no_zeros(attends_to_text):
+    e = Encoder()
+    (y, _), text = e.tokens(N), e.hidden()
+    y = e.layer(y, text, e.mask) if attends_to_text else e.layer(y, y, None)
+    program, feed = program_of(e.b, y, text), feed_of([RIGHT], [LEFT])
+    expected, actual = (interpret(x, feed) for x in (program, packed(program, True)[0]))
+    assert_close(actual["y0"], expected["y0"])
+    assert_close(actual["y1"], expected["y1"] * feed["x1"][..., None])
+
+
 def reasons(program, skip_padding=False):
     ragged, remarks = packed(program, skip_padding)
     assert not any(isinstance(x.op, ops.TruePositions) for x in ragged.graph.nodes())

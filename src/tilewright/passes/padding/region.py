@@ -14,7 +14,7 @@ from tilewright.ir.ragged import Side, Tokens
 from tilewright.ir.scaled import BlockMatMul, CodedMatMul
 from tilewright.passes.padding.masks import Batch, Masks, holds_items
 from tilewright.passes.padding.readers import Reading, reading
-from tilewright.passes.padding.tokens import in_operands, in_result
+from tilewright.passes.padding.tokens import in_operands, in_result, made_from
 
 
 class Obstacle(NamedTuple):
@@ -64,14 +64,26 @@ class Region:
         return Tokens.in_heads(node.shape, items) if fits else None
 
     def _follow_attentions(self) -> dict[Node, Tokens]:
-        """Where the tokens lie in what follows from attentions. A reader is judged by that."""
+        """Where the tokens lie in what follows from self-attentions. A reader is judged by that.
+
+        Equal lengths are not enough, as an output of other tokens must not get this mask's zeros.
+        """
         carried: dict[Node, Tokens] = {}
         for node in self.masks.nodes:
             given = ((i, carried[x]) for i, x in enumerate(node.operands) if x in carried)
             found = filter(None, (in_result(node, *x) for x in given))
-            if tokens := self._queries(node) or next(found, None):
+            if queries := self._queries(node):
+                if carried.get(node.operands[0]) == queries or self._attends_to_itself(node):
+                    carried[node] = queries
+            elif tokens := next(found, None):
                 carried[node] = tokens
         return carried
+
+    def _attends_to_itself(self, node: Node) -> bool:
+        if node not in self.attentions:
+            return False
+        q, k = (made_from(x, Tokens.in_heads(x.shape, self.batch.items)) for x in node.operands[:2])
+        return any(self.masks.inputs_of(x) for x in q & k)
 
     def _try_packing(self, node: Node) -> dict[int, Tokens]:
         """Gives the operands that must then be packed too."""
@@ -99,7 +111,7 @@ class Region:
         """What precedes all attentions may feed a mask, so it is packed only if all users are."""
         masks, found = self.masks, []
         is_late = node in masks.late
-        if masks.graph.is_output(node) and not (is_late and self._zeroes_outputs):
+        if masks.graph.is_output(node) and not (self._zeroes_outputs and node in self._carried):
             return Obstacle(node, is_output=True)
         for user in filter(masks.alive.__contains__, node.users):
             for slot, operand in enumerate(user.operands):

@@ -45,6 +45,18 @@ def in_operands(node: Node, tokens: Tokens) -> dict[int, Tokens] | None:
     return operands or None
 
 
+def made_from(node: Node, tokens: Tokens) -> set[Node]:
+    """The values that `node` follows from token by token, but for what is only broadcast."""
+    found, pending = set[Node](), [(node, tokens)]
+    while pending:
+        node, tokens = pending.pop()
+        if node not in found:
+            found.add(node)
+            operands = None if isinstance(node.op, Attention) else in_operands(node, tokens)
+            pending += [(node.operands[slot], own) for slot, own in (operands or {}).items()]
+    return {x for x in found if not isinstance(x.op, ops.Broadcast)}
+
+
 def is_spread(node: Node, axis: int) -> bool:
     return isinstance(node.op, ops.Broadcast) and is_repeated(node, axis)
 
