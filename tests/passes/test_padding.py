@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from tests.native import RUNNABLE, beside_guard_page
+from tests.native import RUNNABLE, beside_guard_page, lowered
 from tests.support import assert_close, program_of
+from tilewright.bufferize.schedule import Allocate, InOutput
 from tilewright.compiler import compile_program
 from tilewright.frontends.common.heads import Scores, merge_heads, rotate, split_heads
 from tilewright.ir import composites, ops
@@ -140,6 +141,11 @@ def test_the_last_layer_computes_only_the_rows_that_are_read():
     rows = [x.shape[:2] for x in nodes if isinstance(x.op, ops.MatMul)]
     assert sorted(x == (BATCH, 1) for x in rows) == [False] * 6 + [True] * 2
     assert (BATCH, N) not in rows
+
+
+def test_packed_rows_lie_in_the_workspace():
+    steps = lowered(Encoder().program(first)).schedule.steps
+    assert [x.buffer.home for x in steps if isinstance(x, Allocate)] == [InOutput(0)]
 
 
 def test_hidden_states_are_zeros_even_where_another_output_needs_them():

@@ -14,8 +14,9 @@ from tilewright.bufferize.weights import Weights
 from tilewright.ir import ops
 from tilewright.ir.caches import PAGED
 from tilewright.ir.graph import Check, Graph, Node, TensorType
+from tilewright.ir.indexing import split_linear
 from tilewright.ir.layouts import Pack
-from tilewright.ir.sizes import Size, symbols_in
+from tilewright.ir.sizes import Size, known_le, symbols_in
 from tilewright.passes.assemble import owner
 
 
@@ -182,12 +183,13 @@ class _Planner:
             yield from (*before[time], work, *map(s.Require, checks[time]), *after[time])
 
     def _fill_workspace(self, lives: dict[Buffer, Life]) -> s.Reserve:
-        """Moves in each buffer that stays inside, and whose size is known at the start."""
+        """Moves in each buffer that stays inside, and whose size has a bound at the start."""
         late = self.graph.binders.keys()
+        lives = {x: life._replace(nbytes=self._at_most(x.nbytes)) for x, life in lives.items()}
         buffers = [
             x
-            for x in lives
-            if isinstance(x.home, s.InBlock) and late.isdisjoint(symbols_in([x.nbytes]))
+            for x, life in lives.items()
+            if isinstance(x.home, s.InBlock) and late.isdisjoint(symbols_in([life.nbytes]))
         ]
         slots: defaultdict[int, dict[Size, None]] = defaultdict(dict)
         # Copies of pages are large but mostly absent, and would scatter the rest over more slots.
@@ -195,9 +197,19 @@ class _Planner:
         for group in [x for x in buffers if x not in rare], [x for x in buffers if x in rare]:
             first = len(slots)
             for buffer, slot in zip(group, assign_slots([lives[x] for x in group]), strict=True):
-                buffer.home = s.InWorkspace(first + slot)
-                slots[first + slot][buffer.nbytes] = None
+                room = lives[buffer].nbytes
+                buffer.home = s.InWorkspace(first + slot, None if room == buffer.nbytes else room)
+                slots[first + slot][room] = None
         return s.Reserve(tuple(tuple(slots[slot]) for slot in range(len(slots))))
+
+    def _at_most(self, nbytes: Size) -> Size:
+        """So the real tokens of a batch take the room that all of its tokens would."""
+        for symbol in symbols_in([nbytes]) & self.graph.binders.keys():
+            op, linear = self.graph.binders[symbol].op, split_linear(nbytes, symbol)
+            most = op.most if isinstance(op, ops.BindSize) else None
+            if most is not None and linear and known_le(0, linear[1]):
+                nbytes = linear[0] + linear[1] * most
+        return nbytes
 
     def _checks_by_time(self) -> defaultdict[int, list[Check]]:
         """Each check follows the work that binds the last of its sizes. The start is -1."""

@@ -35,6 +35,8 @@ class InWorkspace:
     """Buffers whose lives do not overlap share a slot."""
 
     slot: int
+    room: Size | None = None
+    """What it may need, if its size is not known at the start."""
 
 
 @record

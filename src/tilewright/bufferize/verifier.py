@@ -91,7 +91,8 @@ class _Run:
         self._use([tensor.offset, tensor.rows.pitch if tensor.rows else 0, *tensor.type.shape])
         self.expect(not isinstance(home, s.InInput | s.InWeights), "writes what it only borrows")
         if isinstance(home, s.InWorkspace):
-            fits = home.slot < len(self.slots) and buffer.nbytes in self.slots[home.slot]
+            room = buffer.nbytes if home.room is None else home.room
+            fits = home.slot < len(self.slots) and room in self.slots[home.slot]
             self.expect(fits, "writes to a slot that may be too small")
             if self.tenants.setdefault(home.slot, buffer) is not buffer:
                 self.evicted.add(self.tenants[home.slot])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.axes import Order, permute, places
-from tilewright.ir.builder import Builder
+from tilewright.ir.builder import Builder, run_time_symbol
 from tilewright.ir.dtypes import I64
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
@@ -109,7 +109,7 @@ class Rows(NamedTuple):
         ones = b.pad(b.cast(kept, I64), (0, 1), (0, 0))
         sums = b.emit(ops.Scan(Combiner.SUM, 0), b.reshape(ones, (ones.type.count,)))
         last = b.index(b.pad(sums, [1], [0]), 0, ones.type.count)  # There may be no item.
-        (total,) = b.read_sizes(last, signed=False)
+        b.emit(ops.BindSize(total := run_time_symbol(), kept.type.count), last)
         places = b.emit(ops.TruePositions(total), b.reshape(kept, (kept.type.count,)))
         return Rows(b.reshape(sums, ones.shape), places)
 

@@ -15,6 +15,8 @@ class BindSize(Op):
     """Gives `symbol` the value of an i64 scalar."""
 
     symbol: Symbol
+    most: Size | None = None
+    """A bound that it often comes near, so that memory may as well be reserved for that."""
     foldable = False
 
     @property
