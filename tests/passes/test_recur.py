@@ -59,7 +59,7 @@ def has_loop(compiled):
     [
         {"gates": 4, "hidden": 70, "stored": F32},
         {"gates": 1, "hidden": 150, "stored": F32, "backwards": True},
-        {"gates": 3, "hidden": 64, "stored": F16},
+        {"gates": 3, "hidden": 256, "stored": F16},
         {"gates": 2, "hidden": 19, "dtype": F64},
         {"gates": 1, "hidden": 1},
     ],

@@ -20,7 +20,9 @@ from tilewright.ir.sizes import Shape, Symbol, ints, is_static, round_up, symbol
 from tilewright.passes.context import Context, Remark
 from tilewright.passes.raising.scores import emit_primitives
 from tilewright.passes.tokenize.partition import MOST_MEMBERS
-from tilewright.plans.products import MOST_PANELS
+from tilewright.plans.products import MOST_PANELS, Plan
+
+FEWEST_WIDE_PANELS = 4
 
 
 class _NoCellError(Exception):
@@ -160,6 +162,10 @@ class _Cell:
         instruction = widest.multiply_add(self.product.dtype)
         (whole,) = ints([round_up(hidden, instruction.shape.n)])
         width = min(instruction.panel_width(Symbol("columns")), whole)
+        # Wide panels multiply many rows faster, and narrow ones feed more threads.
+        wide = Plan.of(instruction, hidden).width
+        if self.shape[1] != 1 and hidden % wide == 0 and hidden // wide >= FEWEST_WIDE_PANELS:
+            width = wide
         x = b.move_axis(b.reshape(weights, (hidden, gates, hidden)), 1, 0)
         if isinstance(x.op, ops.Constant):
             return b.emit(Pack(width), x)

@@ -10,7 +10,7 @@ from tilewright.ir.access import through_views
 from tilewright.ir.algorithms.recurrence import Recurrence
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import flatten
-from tilewright.ir.sizes import Size, ceil_div, ints, minimum
+from tilewright.ir.sizes import Size, ceil_div, ints, maximum, minimum
 from tilewright.kernels.blocks import THREADS, Blocks, Span
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.products.one_row import FEWEST_PANELS, MultiplyRow
@@ -19,19 +19,25 @@ from tilewright.kernels.scalars import pointwise
 from tilewright.kernels.task import Task
 from tilewright.plans.kernels import RecurrenceKernel
 from tilewright.plans.products import MOST_PANELS
+from tilewright.targets.tiles import tiled_for
 from tilewright.vector.ir import Value
 
-MOST_ROWS = 48
+FEW_ROWS, MOST_ROWS = 12, 72
+SUMS_IN_FLIGHT = 8
+"""The registers of sums that keep the FMAs busy."""
+
 PIECES_PER_POLL = 16
 
 
 def emit_recurrence(task: Task, kernel: RecurrenceKernel) -> Launch:
     b, layer = task.b, _Layer(task, kernel.anchor)
     _, rounds, batch, hidden = kernel.anchor.shape
-    blocks = Blocks.even(batch, ceil_div(batch, MOST_ROWS), layer.instruction.height)
-    groups = Blocks(layer.panels, layer.abreast)
-    pieces = groups.count * blocks.count
-    tasks, time = minimum(THREADS * blocks.count, pieces), b.name(task.round(), rounds)
+    groups, height = Blocks(layer.panels, layer.abreast), layer.instruction.height
+    for_threads = minimum(ceil_div(THREADS, groups.count), batch // height)
+    blocks = Blocks.even(batch, maximum(ceil_div(batch, MOST_ROWS), for_threads), height)
+    pieces, time = groups.count * blocks.count, b.name(task.round(), rounds)
+    # With many rows the cache matters less than having tasks that a faster thread can take.
+    tasks = minimum(THREADS * ceil_div(batch, FEW_ROWS), pieces)
     first, end = (b.let((task.index + i) * b.let(pieces) // b.let(tasks)) for i in (0, 1))
     with b.each(end, first) as turn:
         task.poll_at(b.size(turn - first), PIECES_PER_POLL)
@@ -40,7 +46,7 @@ def emit_recurrence(task: Task, kernel: RecurrenceKernel) -> Launch:
         group, block = b.let(piece // b.let(blocks.count)), b.let(piece % b.let(blocks.count))
         rows, panels = blocks.span(b, block), groups.span(b, group)
         with b.when(b.size(time) > 0):
-            layer.advance(b.name(b.size(time - 1), rounds - 1), rows, panels)
+            layer.advance(b.name(b.size(time - 1), rounds - 1), rows, panels, is_back)
         with b.when(b.size(time) < 1):
             layer.start(rows, panels)
     cycles = (batch + 3) * hidden * hidden * layer.gates // (2 * layer.instruction.shape.n)
@@ -54,9 +60,10 @@ class _Layer:
         self.weights, self.dtype, states = node.operands[0], node.dtype, len(self.cell.outputs)
         self.initial, self.inputs = node.operands[1 : 1 + states], node.operands[1 + states :]
         self.gates, self.panels, self.hidden, self.width = ints(self.weights.shape)
-        self.abreast = MOST_PANELS if self.gates == 1 else 1
-        """The panels of a gate in one piece. One row needs several, to keep the FMAs busy."""
-        self.instruction = task.target.multiply_add(node.dtype)
+        enough = -(-SUMS_IN_FLIGHT * task.target.lanes(self.dtype) // self.width)
+        self.abreast = min(enough, MOST_PANELS) if self.gates == 1 else 1
+        """The panels of a gate in one piece. One row of a single gate needs several."""
+        self.instruction = tiled_for(task.target.multiply_add(node.dtype), self.width)
         self.history = task.outputs[node][0]
         most_rows = minimum(node.shape[2], MOST_ROWS + self.instruction.height)
         self.sums = task.scratch(self.dtype, MOST_PANELS * most_rows * self.width)
@@ -81,9 +88,9 @@ class _Layer:
 
             task.elements.across(count, copy)
 
-    def advance(self, step: Size, rows: Span, panels: Span) -> None:
+    def advance(self, step: Size, rows: Span, panels: Span, is_back: Value) -> None:
         task, b, elements = self.task, self.b, self.task.elements
-        self._multiply(step, rows, panels)
+        self._multiply(step, rows, panels, is_back)
         with b.each(panels[1]) as panel, b.each(rows[1]) as i:
             row, (first, count) = rows[0] + i, self._units((panels[0] + panel, 1))
 
@@ -105,12 +112,14 @@ class _Layer:
         start = self.task.elements.inputs[stored]
         return self.b.at(start, flatten(index, stored.shape), stored.dtype)
 
-    def _multiply(self, step: Size, rows: Span, panels: Span) -> None:
+    def _multiply(self, step: Size, rows: Span, panels: Span, is_back: Value) -> None:
         """Leaves a block of sums for each gate, or for each panel of the only one."""
         b, dtype, stored, hidden = self.b, self.dtype, self.weights.dtype, self.hidden
         a = b.at(self.history, self._place(0, step, rows[0], 0), dtype)
         first, count = self._panel(panels[0]), self.gates * panels[1]
         pitch = (self.panels if self.gates > 1 else 1) * hidden * self.width * stored.itemsize
+        beside = (self._panel(panels[0] + side * self.abreast) for side in (-1, 1))
+        next_piece = b.select(is_back, *beside)
 
         def at_once() -> tuple[()]:
             sizes = 1, pitch, count, hidden, 0
@@ -120,6 +129,7 @@ class _Layer:
         def in_turn() -> tuple[()]:
             with b.each(count) as i:
                 address, following = (b.at(first, n * pitch) for n in (i, i + 1))
+                following = b.select(b.size(i + 1) < b.size(count), following, next_piece)
                 left = Left(a, hidden, False, self.instruction)
                 panel = Panel(address, stored, self.width, following)
                 sums = b.at(self.sums, i * rows[1] * self.width, dtype)
