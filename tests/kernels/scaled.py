@@ -8,7 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.ir import ops
+from tilewright.ir.dtypes import F32
+from tilewright.ir.formats.narrowing import decode_left
 from tilewright.ir.interpreter import Interpreter
+from tilewright.ir.scaled import Narrow
 from tilewright.pipeline import Compiled
 from tilewright.plans.products import ScaledProduct
 from tilewright.runtime.model import Model
@@ -46,4 +49,16 @@ def scaled_results(compiled, inputs):
     for name, declared in program.inputs.items():
         replay.bind(declared, inputs[name])
     replay.run(program.graph, [inputs[name] for name in program.inputs])
-    return [(replay.actual[x], np.asarray(replay.expected[x])) for x in scaled]
+    return [comparable(x, replay.actual[x], np.asarray(replay.expected[x])) for x in scaled]
+
+
+def comparable(result, computed, meant):
+    """A result that its kernel narrows is decoded, and a few values may be one step apart."""
+    op = result.operands[0].op.body.outputs[result.op.position].op
+    if not isinstance(op, Narrow):
+        return computed, meant
+    scales = meant[..., :: op.format.left_words].view(F32).repeat(op.format.block, -1)
+    computed, meant = (decode_left(op.format, x) for x in (computed, meant))
+    is_tie = np.isclose(abs(computed - meant), scales, 0.05, 0) & (scales > 0)
+    assert is_tie.sum() <= 2 + is_tie.size / 50
+    return np.where(is_tie, meant, computed), meant

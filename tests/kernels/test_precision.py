@@ -9,7 +9,7 @@ import pytest
 from tests.kernels.modelled import vnni_target
 from tests.kernels.scaled import scaled_results
 from tests.kernels.test_attention import MASKS, K, Q, attend
-from tests.native import RUNNABLE, beside_guard_page, kinds_of, lowered
+from tests.native import RUNNABLE, beside_guard_page, kernels_of, kinds_of, lowered
 from tests.support import program_of, random_array, random_inputs
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
@@ -260,17 +260,31 @@ def fast_target(request):
 
 
 @pytest.mark.parametrize("mask", ["none", "additive"])
-def test_attention_multiplies_in_16_bits(fast_target, mask):
+@pytest.mark.parametrize("precision", [16, 8])
+def test_attention_scores_in_16_bits(fast_target, mask, precision):
     sizes = [{"q": q, "k": k} for q, k in [(1, 5), (4, 1), (37, 129), (150, 263)]]
-    compiled = assert_near(attention(mask), fast_target, 8, sizes, ERRORS[16])
+    compiled = assert_near(attention(mask), fast_target, precision, sizes)
     assert formats_of(compiled) == ["i16*i16/32"]
     empty = random_inputs(compiled.program, q=9, k=0)
     assert not Model(compiled.executable).run(empty)["y0"].any()
 
 
-def test_attention_keeps_its_promises(fast_target):
+@pytest.mark.skipif(not IS_X86, reason="VNNI is modelled on x86")
+def test_attention_weighs_in_bytes_whatever_the_offset_of_its_keys():
+    program = attention("none")
+    compiled = lowered(program, vnni_target(), precision=8)
+    assert "weighing=i8*i8/128" in str(kernels_of(compiled)[0].description.anchor.op)
+    inputs = random_inputs(program, q=40, k=300)
+    expected = interpret(program, inputs, wide=True)["y0"]
+    for offset in 0, 30:
+        actual = Model(compiled.executable)(inputs["x0"], inputs["x1"] + offset, inputs["x2"])
+        assert ERRORS[16] < l2_error(actual, expected) < ERRORS[8]
+
+
+@pytest.mark.parametrize("precision", [16, 8])
+def test_attention_keeps_its_promises(fast_target, precision):
     program = attention("causal")
-    executable = lowered(program, fast_target, precision=16).executable
+    executable = lowered(program, fast_target, precision=precision).executable
     model, (q, k, v) = Model(executable, 2), random_inputs(program, q=300, k=300).values()
     actual = model(q, k, v)
     np.testing.assert_array_equal(Model(executable, 1)(q, k, v), actual)

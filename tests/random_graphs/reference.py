@@ -138,7 +138,7 @@ class Reference:
         elif self.is_weight(a):
             a, b = narrowed(a, -1, self.precision), narrowed(b, -2, activations)
         else:  # An attention's keys have a scale for each column, and its values for each row.
-            bits = max(self.precision, 16)
+            bits = activations if not (a.centre < 0).any() else max(self.precision, 16)  # Weights.
             a, b = narrowed(a, -1, bits), narrowed(b, (-2, -1), bits)
         return balls.product(np.matmul, a, b, a.shape[-1])
 

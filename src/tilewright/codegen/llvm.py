@@ -294,7 +294,7 @@ class Writer:
             case ir.Text(text):
                 return self.data("text", text.encode(errors="replace") + b"\0")
             case ir.Data(content):
-                return self.data("data", content, ", align 8")
+                return self.data("data", content, f", align {64 if len(content) >= 64 else 8}")
             case ir.Reserve(nbytes, alignment):
                 return self.let(f"alloca [{nbytes} x i8], align {alignment}")
             case ir.Load():

@@ -9,8 +9,9 @@ from itertools import accumulate
 from tilewright.ir import ops
 from tilewright.ir.composites import Normalizer, Rotary
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.indexing import Index, coordinate, regroup
-from tilewright.ir.sizes import Symbol, symbols_in
+from tilewright.ir.indexing import Index, coordinate, flatten, regroup
+from tilewright.ir.scaled import Narrow, Widen
+from tilewright.ir.sizes import Size, Symbol, symbols_in
 
 _SWEPT = "swept"
 
@@ -48,7 +49,7 @@ def operand_indices(node: Node, index: Index) -> list[tuple[Node, Index | None]]
     """None stands for elements that no index expression describes."""
     operands = node.operands
     match node.op:
-        case ops.Pointwise():
+        case ops.Pointwise() | Narrow():  # The second counts its elements as its operand does.
             return [(x, index) for x in operands]
         case ops.View():
             return [(operands[0], node.op.source_index(index, operands[0].shape))]
@@ -90,6 +91,13 @@ def through_views(node: Node, index: Index) -> tuple[Node, Index]:
         index = node.op.source_index(index, node.operands[0].shape)
         node = node.operands[0]
     return node, index
+
+
+def narrow_element(node: Node, index: Index) -> tuple[Node, Size, Size]:
+    """For a `Widen`: the stored words, and where an element's value and its scale lie in them."""
+    assert isinstance(node.op, Widen)
+    words, first = through_views(node.operands[0], (*index[:-1], 0))
+    return words, *node.op.format.left_places(flatten(first, words.shape), index[-1])
 
 
 def only_reshapes(node: Node) -> bool:

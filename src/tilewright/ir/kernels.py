@@ -24,6 +24,8 @@ class Description:
     """The ops that always get such a kernel."""
     has_epilogue: ClassVar[bool] = False
     """Whether it also computes the pointwise ops and views that follow its anchors."""
+    narrows: ClassVar[bool] = False
+    """Whether that epilogue may end in a `Narrow`."""
     emitter: ClassVar[str]
     """`module:function` within `kernels/`. It is imported when a model needs it."""
     is_arranged: ClassVar[bool] = False

@@ -13,7 +13,7 @@ from tilewright.ir.composites import Attention, Composite
 from tilewright.ir.dtypes import F16, F32, FLOATS, I8, U8, U16, U32, Array, working_type
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import OWN_ZERO, WORD_BITS, Coding, Field
-from tilewright.ir.formats.narrowing import encode_left, encode_right
+from tilewright.ir.formats.narrowing import decode_left, encode_left, encode_right
 from tilewright.ir.graph import Node, Op, TensorType, expect
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import ceil_div, ints
@@ -172,6 +172,27 @@ class Narrow(Op):
         return encode_left(self.format, operands[0].astype(F32))
 
 
+@record
+class Widen(Op):
+    """The floats that a `Narrow` made its words of, as nearly as those hold them.
+
+    Like a view, it is never stored. Whoever needs an element reads a value and its scale.
+    """
+
+    format: NumberFormat
+    depth: int
+    foldable = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        floats = TensorType(F32, (*operands[0].shape[:-1], self.depth))
+        valid = self.format.keeps_order and operands[0] == Narrow(self.format).infer(floats)
+        expect(valid, f"{operands[0]} does not hold rows of {self.depth} as {self.format}")
+        return floats
+
+    def evaluate(self, *operands: Array) -> Array:
+        return decode_left(self.format, operands[0])[..., : self.depth]
+
+
 @record(eq=False)
 class Channels:
     """The mean square of each column of A. The weights for a large one deserve finer steps."""
@@ -241,7 +262,9 @@ class NarrowAndPack(Pack):
 
 @record(kw_only=True)
 class ScaledAttention(Attention):
-    """An attention whose kernel may narrow the operands of both products to 16-bit integers."""
+    """An attention whose kernel may narrow the operands of both products to integers."""
 
     format: NumberFormat
     """Of the product of queries and keys."""
+    weighing: NumberFormat
+    """Of the product of the transposed values and the probabilities."""

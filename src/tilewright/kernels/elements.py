@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from tilewright.ir import ops
-from tilewright.ir.access import operand_indices, through_views
+from tilewright.ir.access import narrow_element, operand_indices, through_views
 from tilewright.ir.dtypes import F32, I32, DType, Scalar, working_type
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, flatten, split_linear
+from tilewright.ir.scaled import Widen
 from tilewright.ir.sizes import Size, Symbol, bounds, known_le, substitute
 from tilewright.kernels.scalars import conversions, pointwise
 from tilewright.records import record
@@ -170,6 +171,9 @@ class Elements:
         place, type, mask = self._place(address, offset, dtype)
         return conversions.decode(self.b, self.b.load(type, place, mask), dtype)
 
+    def load_narrow(self, words: Value, value: Size, scale: Size, dtype: DType) -> Value:
+        return self.b.convert(self.load(words, value, dtype), F32) * self.load(words, scale, F32)
+
     def store(self, value: Value, address: Value, offset: Size, dtype: DType) -> None:
         place, type, mask = self._place(address, offset, dtype)
         if value.type.shape and not type.shape:
@@ -205,6 +209,9 @@ class Elements:
                 return self._pick(values, flatten(index, node.shape))
             case ops.View():
                 return self.value(*through_views(node, index))
+            case Widen(format):
+                words, value, scale = narrow_element(node, index)
+                return self.load_narrow(self.inputs[words], value, scale, format.left)
             case ops.Concat() | ops.Pad():
                 return self._piece(node, index)
             case ops.Gather():

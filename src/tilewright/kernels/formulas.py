@@ -10,12 +10,13 @@ from functools import lru_cache
 
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
-from tilewright.ir.access import through_views
+from tilewright.ir.access import narrow_element, through_views
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Composite
-from tilewright.ir.dtypes import F32, I32, I64
+from tilewright.ir.dtypes import F32, I32, I64, DType
 from tilewright.ir.graph import Node, Op, TensorType
 from tilewright.ir.indexing import Index, flatten, split_linear
+from tilewright.ir.scaled import Widen
 from tilewright.ir.sizes import (
     Shape,
     Size,
@@ -121,9 +122,13 @@ class Tracer:
                 return self.read(node, flatten(index, node.shape))
             case ops.Constant():
                 return self.step(node.op)
+            case Widen(format):
+                words, value, scale = narrow_element(node, index)
+                number = self.step(ops.Cast(F32), self.read(words, value, format.left))
+                return self.step(ops.Elementwise(fn.MUL), number, self.read(words, scale, F32))
         return self.step(node.op, *(self.operand(node, x, index) for x in node.operands))
 
-    def read(self, node: Node, offset: Size) -> int:
+    def read(self, node: Node, offset: Size, dtype: DType | None = None) -> int:
         """The step for an element of an input, or of a vector that is generated."""
         source: Op
         match node.op:
@@ -133,7 +138,7 @@ class Tracer:
                 source = ops.Sizes(tuple(map(self.keep.unless_fixed, values)), (len(values),))
             case _:
                 slot = self.keep.word(self.site.inputs[node])
-                source = ops.Input(slot, TensorType(node.dtype, (ANY_LENGTH,)))
+                source = ops.Input(slot, TensorType(dtype or node.dtype, (ANY_LENGTH,)))
         return self.step(Lookup(self.offset(offset)), self.step(source))
 
     def operand(self, node: Node, operand: Node, index: Index) -> int:

@@ -9,7 +9,7 @@ from enum import IntEnum
 from tilewright.ir.dtypes import I64, DType
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, flatten
-from tilewright.ir.sizes import Size, Symbol, round_up
+from tilewright.ir.sizes import Shape, Size, Symbol, round_up
 from tilewright.kernels.routines import Argument, Captures, Closure, ClosureRoutine, Frame, Routine
 from tilewright.records import record
 from tilewright.runtime.abi import ALIGNMENT, Context, Status
@@ -81,6 +81,20 @@ def pitch_symbol(position: int) -> Symbol:
     return Symbol(f"?pitch{position}", stage=1)
 
 
+@record
+class Band:
+    """A value of a kernel's body of which each thread holds a part, in its scratch memory."""
+
+    node: Node
+    origin: Size
+    """Room for the address that its first element would have."""
+    pitch: int
+    """From one of its rows to the next."""
+
+    def offset(self, shape: Shape, index: Index) -> Size:
+        return flatten(index[:-1], shape[:-1]) * self.pitch + index[-1]
+
+
 class CallSite:
     """One kernel's body, with where its operands, its results and its scratch memory lie.
 
@@ -95,6 +109,7 @@ class CallSite:
             self.outputs[node].append(Argument(position))
         self.rows = {body.outputs[i]: (x, pitch_symbol(i)) for i, x in enumerate(row_axes) if x}
         self.scratch_bytes: Size = 0
+        self.band: Band | None = None
 
     def reserve(self, dtype: DType, length: Size) -> Size:
         """The offset of room that only one thread uses, and that holds junk when a task starts."""

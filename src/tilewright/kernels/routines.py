@@ -37,6 +37,13 @@ Slot = NewType("Slot", int)
 """The number of a word within a closure."""
 
 
+@record
+class InScratch:
+    """An address that is not in the closure, as it differs between threads."""
+
+    room: Size
+
+
 class Frame:
     """What a function is written into."""
 
@@ -53,6 +60,11 @@ class Frame:
 
     def word(self, slot: int | Value, type: Type = INDEX) -> Value:
         return self.b.load(type, self.b.offset(self.closure, slot, I64))
+
+    def address(self, place: Slot | InScratch) -> Value:
+        if isinstance(place, InScratch):
+            return self.b.load(POINTER, self.room(place.room))
+        return self.word(place, POINTER)
 
     def room(self, offset: Size) -> Value:
         """Scratch memory that `CallSite.reserve` set aside."""

@@ -41,6 +41,7 @@ class Context:
     """The names of those that score a vocabulary, and would get fewer than 8 bits."""
     channels: Mapping[str, Channels] = field(default_factory=dict)
     """By a product's name, how large its inputs are."""
+    has_state: bool = False
     fleet: Fleet = ()
     """All the targets that the model is compiled for, which share its weights where they can."""
 

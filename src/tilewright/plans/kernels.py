@@ -24,7 +24,7 @@ class MatMulKernel(Description):
 
     kind = "matmul"
     around = (Product, ScaledProduct)
-    has_epilogue = is_arranged = True
+    has_epilogue = narrows = is_arranged = True
     emitter = "products.matmul:launch_matmul"
 
     @staticmethod
@@ -41,6 +41,14 @@ class SeparableKernel(Description):
     kind = "conv"
     has_epilogue = is_arranged = True
     emitter = "products.matmul:launch_separable"
+
+
+class BandedKernel(Description):
+    """A convolution, and a depthwise `Conv` or a pool of its result, which is never stored."""
+
+    kind = "conv"
+    has_epilogue = is_arranged = True
+    emitter = "windows.bands:launch_bands"
 
 
 class WinogradKernel(Description):
@@ -60,7 +68,7 @@ class DepthwiseKernel(Description):
 
     kind = "conv"
     around = (Conv,)
-    has_epilogue = is_arranged = True
+    has_epilogue = narrows = is_arranged = True
     emitter = "windows.slide:launch_slide"
 
     @staticmethod
@@ -72,12 +80,12 @@ class PoolKernel(Description):
     """A `Reduce` of the windows over an image."""
 
     kind = "reduce"
-    has_epilogue = is_arranged = True
+    has_epilogue = narrows = is_arranged = True
     emitter = "windows.slide:launch_slide"
 
 
 class NarrowKernel(Description):
-    """Turns the A of scaled products into blocks."""
+    """Turns the A of scaled products into blocks. It may compute A too, as for a norm."""
 
     kind = "narrow"
     around = (Narrow,)

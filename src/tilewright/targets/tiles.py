@@ -12,6 +12,8 @@ WIDE_ROW = 4
 FEWEST_ROWS = 6
 """With fewer, B streams from the second-level cache faster than that can give it."""
 
+FEW_STEPS = 8
+
 LEAST_GAIN = 1.03
 """Where both tiles divide the columns, the usual one measures faster than its cost says."""
 
@@ -29,3 +31,15 @@ def tiled_for(instruction: ProductInstruction, columns: Size) -> ProductInstruct
     wide = replace(instruction, tile=(height, WIDE_ROW * lanes))
     usual_cost, wide_cost = (x.cost(x.panel_width(columns), columns) for x in (instruction, wide))
     return wide if wide_cost * LEAST_GAIN < usual_cost else instruction
+
+
+def tiled_for_blocks(instruction: ProductInstruction, steps: int) -> ProductInstruction:
+    """With half of the registers left for the totals, if a block takes so few `steps`.
+
+    Otherwise each block's sums are added to totals in memory, which takes as long as four steps.
+    """
+    (rows, widest), lanes = instruction.tile, instruction.shape.n
+    height = rows * widest // (WIDE_ROW * lanes)
+    if type(instruction) is not DotProduct or height < FEWEST_ROWS or steps > FEW_STEPS:
+        return instruction
+    return replace(instruction, tile=(height, WIDE_ROW // 2 * lanes))

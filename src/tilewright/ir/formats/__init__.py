@@ -16,8 +16,9 @@ word's `ways` fields. A's values are put in that order, so that B's stay in the 
 import math
 from functools import cached_property
 
-from tilewright.ir.dtypes import F32, FLOATS, I8, DType, extremes, short_name
+from tilewright.ir.dtypes import F32, FLOATS, I8, U8, DType, extremes, short_name
 from tilewright.ir.formats.codings import WORD_BITS, Coding
+from tilewright.ir.sizes import Size
 from tilewright.records import record
 
 GRANULE = 16
@@ -114,14 +115,30 @@ class NumberFormat:
         return [way * steps + step for step in range(steps) for way in range(self.ways)]
 
     @property
+    def keeps_order(self) -> bool:
+        """Whether each of A's values stands for the element at its own place."""
+        return self.steps_per_word == 1 and not self.rotation
+
+    def left_places(self, row: Size, k: Size) -> tuple[Size, Size]:
+        """Where an element's value and its scale lie, if its row starts at word `row`.
+
+        Each counts in its own type.
+        """
+        start = row + k // self.block * self.left_words
+        return (start + self.left_header) * self.ways + k % self.block, start
+
+    @property
     def _sums(self) -> tuple[int, int]:
         """The most that one sum holds, and how many terms it has."""
         return (2**15 - 1, self.block // 2) if self.halves else (2**31 - 1, self.block)
 
     @property
     def _largest_term(self) -> float:
-        bits = self.coding.value_bits
-        farthest = (1 << bits) - 1 if self.coding.own_zeros else 1 << bits - 1
+        bits, is_lopsided = (
+            self.coding.value_bits,
+            self.coding.own_zeros or self.coding.native == U8,
+        )
+        farthest = (1 << bits) - 1 if is_lopsided else 1 << bits - 1
         return extremes(self.left)[1] * farthest
 
     @property

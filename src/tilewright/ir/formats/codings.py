@@ -71,7 +71,7 @@ class Coding:
     table: tuple[int, ...] = ()
     """Sixteen signed bytes."""
     native: DType | None = None
-    """The signed or float type that the codes are, if they are not unsigned."""
+    """The type that the codes are, if they stand for themselves."""
 
     def __repr__(self) -> str:
         kind = "t" if self.table else "f" if self.native in FLOATS else "i"

@@ -43,6 +43,8 @@ class Walk:
     b: Block
     sink: Closure
     cycles: Size
+    together: int = 1
+    """How many panels the sink takes at once."""
 
     def work(self, site: CallSite) -> Work:
         driver, tasks = self.driver(site, keep := Captures())
@@ -62,6 +64,7 @@ class Walk:
             a_pitch=keep.size(self.a.pitch),
             itemsize=keep.size(plan.sums.itemsize),
             is_deep=keep.size(self._is_deep),
+            together=keep.size(self.together),
             a=keep.closure(self.a.source),
             b=keep.closure(self.b.source),
             sink=keep.closure(self.sink),
@@ -72,7 +75,7 @@ class Walk:
     def working_room(self, site: CallSite, keep: Captures) -> dict[str, Any]:
         """The driver's fields that depend on the size of a cell, and on the layout of A."""
         plan, cuts = self.plan, self.cuts
-        rows = cuts.most_rows * (1 + self._is_deep * (cuts.groups.size - 1))
+        rows = cuts.most_rows * maximum(self.together, self._is_deep * cuts.groups.size)
         pitch = odd_lines(maximum(rows, self._abreast) * plan.width, plan.sums)
         return {
             "totals": keep.size(site.reserve(plan.sums, self.parts * pitch)),
@@ -107,6 +110,7 @@ class Driver(Worker):
     itemsize: Size
     is_deep: Size
     """1 if each panel needs totals of its own, and else 0."""
+    together: Size
     a: Slot
     b: Slot
     multiply: Slot
@@ -140,6 +144,7 @@ class Driver(Worker):
         b, (item, rows, (first, panels)) = frame.b, cell
         width, parts, end = b.size(self.width), b.size(self.parts), first + panels
         abreast = b.select(rows[1] > 1, 1, b.size(self.abreast))
+        panel_bytes = rows[1] * b.size(self.width * self.itemsize)
         with b.loop(0, b.size(self.depth.count)) as step:
             with b.when(is_last_of(b, step, BLOCKS_PER_POLL)):
                 poll(b, thread, context)
@@ -148,8 +153,9 @@ class Driver(Worker):
             with b.loop(first, end, abreast) as panel:
                 count, column = b.min(abreast, end - panel), panel * width
                 columns = column, b.min(count * width, b.size(self.columns) - column)
-                held = (panel - first) * rows[1] * b.size(self.width * self.is_deep * self.itemsize)
-                totals = b.offset(frame.room(self.totals), held)
+                waiting = b.arith("rem", panel - first, b.size(self.together))
+                held = b.select(b.size(self.is_deep) > 0, panel - first, waiting)
+                totals = b.offset(frame.room(self.totals), held * panel_bytes)
                 # The next panel at this depth, or the first at the next, or the next task's first.
                 wraps = panel + count >= end
                 next_panel = b.select(wraps & ~is_last, first, panel + count)
@@ -165,5 +171,6 @@ class Driver(Worker):
                     to = b.offset(totals, part * b.size(self.pitch * self.itemsize))
                     sizes = rows[1], count, depth[1], step
                     frame.invoke(self.multiply, left, right, to, upcoming, *sizes)
-                with b.when(is_last):
-                    finish(cell, columns, totals)
+                with b.when(is_last & (wraps | (waiting + count >= b.size(self.together)))):
+                    span = column - waiting * width, columns[1] + waiting * width
+                    finish(cell, span, b.offset(totals, waiting * panel_bytes * -1))

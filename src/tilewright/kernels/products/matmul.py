@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import lcm
+from typing import TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.access import through_views, variables
@@ -9,7 +11,7 @@ from tilewright.ir.convolution import Patches
 from tilewright.ir.dtypes import F32
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import coordinates, flatten, unflatten
-from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product
+from tilewright.ir.sizes import Size, ceil_div, known_le, maximum, minimum, product, round_up
 from tilewright.kernels.blocks import Blocks, few_tasks
 from tilewright.kernels.launches import CallSite, Launch
 from tilewright.kernels.matrices import Matrix, Strided
@@ -17,6 +19,7 @@ from tilewright.kernels.products import sources
 from tilewright.kernels.products.cuts import Cuts
 from tilewright.kernels.products.driver import Walk
 from tilewright.kernels.products.joint import launch_jointly
+from tilewright.kernels.products.listed import can_list, listed_source
 from tilewright.kernels.products.patches import patches_source
 from tilewright.kernels.products.sources import Block, Staging
 from tilewright.kernels.sinks import Epilogue
@@ -30,13 +33,15 @@ FEW_ROWS = 32
 FINEST_ROWS = 12
 """Panels are grouped only if each thread is then left with about four times so many rows."""
 
+_SourceOfA: TypeAlias = Callable[[Staging, Blocks, Matrix], Block]
+
 
 def launch_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
-    return site.launch(*(walk.work(site) for walk in _walks(site, kernel)))
+    return site.launch(*(walk.work(site) for walk in _walks(site, kernel, a_source)))
 
 
 def launch_joint_matmul(site: CallSite, kernel: MatMulKernel) -> Launch:
-    return launch_jointly(site, _walks(site, kernel))
+    return launch_jointly(site, _walks(site, kernel, _strided_source))
 
 
 def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
@@ -48,7 +53,7 @@ def launch_separable(site: CallSite, kernel: SeparableKernel) -> Launch:
 
     taps = depthwise.type.count * product(depthwise.operands[1].shape[:-1])
     epilogue, cycles = Epilogue.of(site.body, matmul), taps // site.target.lanes(F32)
-    return site.launch(_walk(site, epilogue, source, _taken_whole, cycles).work(site))
+    return site.launch(walk_of(site, epilogue, source, _taken_whole, cycles).work(site))
 
 
 def _shared_by_tasks(panels: Size, items: Size, rows: Blocks) -> Blocks:
@@ -60,15 +65,15 @@ def _taken_whole(panels: Size, items: Size, rows: Blocks) -> Blocks:
     return Blocks(panels, MOST_PANELS)
 
 
-def _walks(site: CallSite, kernel: MatMulKernel) -> list[Walk]:
+def _walks(site: CallSite, kernel: MatMulKernel, source: _SourceOfA) -> list[Walk]:
     epilogues = Epilogue.all_of(site.body, kernel.anchors)
-    return [_walk(site, x, _a_source, _shared_by_tasks) for x in epilogues]
+    return [walk_of(site, x, source, _shared_by_tasks) for x in epilogues]
 
 
-def _walk(
+def walk_of(
     site: CallSite,
     epilogue: Epilogue,
-    source: Callable[[Staging, Blocks, Matrix], Block],
+    source: _SourceOfA,
     grouped: Callable[[Size, Size, Blocks], Blocks],
     source_cycles: Size = 0,
 ) -> Walk:
@@ -86,17 +91,20 @@ def _walk(
     steps = ceil_div(a.columns, plan.left_step)
     multiple = 1 if plan.format else target.lanes(F32)
     depth = Blocks.even(steps, ceil_div(steps, plan.depth), multiple)
-    cuts = Cuts(items, rows, most_rows, result.columns, grouped(panels, items, rows), depth)
+    together = lcm(plan.width, epilogue.columns_at_once) // plan.width
+    groups = Blocks(panels, round_up(grouped(panels, items, rows).size, together))
+    cuts = Cuts(items, rows, most_rows, result.columns, groups, depth)
 
     staging = Staging.of(site, plan, most_rows, depth, a.columns)
     rights = list(map(partial(_b_source, staging, result, rank), epilogue.products))
     right = Block(sources.one_for_each_part([x.source for x in rights]), pitch=rights[0].pitch)
-    sink = epilogue.sink(site, result, plan.width, maximum(most_rows, MOST_PANELS) * plan.width)
+    area = maximum(most_rows, MOST_PANELS) * plan.width
+    sink = epilogue.sink(site, result, plan.width * together, area, panel=plan.width)
     words = ceil_div(a.columns * a.node.dtype.itemsize, plan.sums.itemsize)
     streamed = len(rights) * items * (a.rows + height) * (words + 8) * result.columns
     cycles = streamed // target.lanes(plan.sums) + source_cycles
     left = source(staging, depth, a)
-    return Walk(plan, cuts, len(rights), left, right, sink, cycles)
+    return Walk(plan, cuts, len(rights), left, right, sink, cycles, together)
 
 
 def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:
@@ -123,7 +131,14 @@ def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:
     return rank
 
 
-def _a_source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
+def a_source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
+    op = a.node.op
+    if isinstance(op, Patches) and not a.in_memory and can_list(staging.plan, *a.node.operands):
+        return listed_source(staging, op, *a.node.operands)
+    return _strided_source(staging, depth, a)
+
+
+def _strided_source(staging: Staging, depth: Blocks, a: Matrix) -> Block:
     if isinstance(a.node.op, Patches) and not a.in_memory:
         return patches_source(staging, a.node.op, a.node.operands[0])
     return sources.left_source(staging, a)

@@ -7,7 +7,7 @@ for one of the format's blocks at a time, and adds the scaled result to the tota
 
 from collections.abc import Callable
 from functools import partial
-from math import ceil, gcd, lcm
+from math import ceil, gcd, lcm, prod
 from typing import NamedTuple
 
 from tilewright.ir.dtypes import F32, I32, I64, DType
@@ -23,6 +23,9 @@ from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Operand, Type, Value
 
 UNROLL = 4
+
+MANY_TILES = 4
+"""So many cover the next panel if each makes that share of the prefetches."""
 
 SHORT_BLOCK = 64
 """The length of a longer block is an argument, so that one function serves every such length."""
@@ -83,11 +86,17 @@ class Microkernel(Routine):
         width = self.width if self.width <= widest else gcd(self.width, widest)
 
         def sliver(column: Value, carried: Values) -> Values:
-            def tile(height: int, unroll: int, row: Value, carried: Values) -> Values:
+            def tile(
+                height: int, unroll: int, row: Value, carried: Values, share: int = 1
+            ) -> Values:
                 type = Type(dtype, (height, width))
-                return self._tile(b, target, type, unroll, row, column, carried)
+                return self._tile(b, target, type, unroll, row, column, carried, share)
 
-            carried = b.fold(0, whole, height, carried, partial(tile, height, self.unroll))
+            full, start = partial(tile, height, self.unroll), b.constant(0)
+            if self.prefetches:
+                start = b.select(given.rows >= MANY_TILES * height, whole, 0)
+                carried = b.fold(0, start, height, carried, partial(full, share=MANY_TILES))
+            carried = b.fold(start, whole, height, carried, full)
             for rest in range(1, height):
                 is_rest = b.compare("eq", given.rows - whole, rest)
                 carried = b.branch(
@@ -121,16 +130,20 @@ class Microkernel(Routine):
         row: Value,
         column: Value,
         upcoming: Values,
+        share: int = 1,
     ) -> Values:
         """Multiplies the tile at `row` and `column`, and says how far the prefetching has come."""
-        tile = _Tile(self, b, type, row, column)
+        tile = _Tile(self, b, type, row, column, share)
         if self.format:
             return tile.sum_blocks(target, self.format, unroll, upcoming)
         return tile.sum_all(unroll, upcoming)
 
 
 class _Tile:
-    def __init__(self, kernel: Microkernel, b: Builder, type: Type, row: Value, column: Value):
+    def __init__(
+        self, kernel: Microkernel, b: Builder, type: Type, row: Value, column: Value, share: int
+    ):
+        self.share = share
         self.kernel, self.b, self.type, self.instruction = kernel, b, type, kernel.instruction
         self.given = given = Arguments(*b.arguments)
         self.a_word = words.word_type(self.instruction.left, self.instruction.ways)
@@ -179,12 +192,13 @@ class _Tile:
         self, target: Target, format: NumberFormat, unroll: int, upcoming: Values
     ) -> Values:
         b, given, coding, per_word = self.b, self.given, format.coding, format.steps_per_word
-        depth = self.kernel.stored_depth(b, format)
+        depth, width = self.kernel.stored_depth(b, format), self.kernel.width
+        read = partial(b.read_tile, self.type.of(F32), stride=width)
         count = gcd(max(unroll // per_word, 1), format.block * coding.low_bits // WORD_BITS)
 
         def block(panel: Value, number: Value | int, carried: Values) -> Values:
-            *a, ahead = carried
-            stored = StoredBlock(b, target, format, self.kernel.width, self._row, panel, number)
+            *a, so_far, ahead = carried
+            stored = StoredBlock(b, target, format, width, self._row, panel, number)
             a_values = self._along_a(a, format.left_header)
 
             def steps(k: Value, carried: Values) -> Values:
@@ -200,26 +214,40 @@ class _Tile:
                 start = b.spread(b.bitcast(self._columns(a, 1, 1)[0], I32), 1, self.type)
             ahead = self._prefetch(ahead, coding.low_start / coding.group)
             sums, ahead = b.fold(0, depth, count, [start, ahead], steps)
-            total = partial(b.read_tile, self.type.of(F32), self.product, self.kernel.width)
+
+            def total() -> Value:
+                return so_far if has_room else read(so_far)
+
             added = sums + total() if is_whole else self._scaled(stored, sums, a, total)
-            b.write_tile(added, self.product, self.kernel.width)
-            return *self._along_a(a_values, depth * per_word), ahead
+            if not has_room:
+                b.write_tile(added, self.product, width)
+            return (
+                *self._along_a(a_values, depth * per_word),
+                added if has_room else self.product,
+                ahead,
+            )
 
         def group(_: Value, carried: Values) -> Values:
-            panel, a, ahead = carried
-            start = [*self._listed_rows(a), ahead] if self.kernel.is_listed else [a, ahead]
+            panel, a, *rest = carried
+            start = [*(self._listed_rows(a) if self.kernel.is_listed else [a]), *rest]
             if coding.group == 1:
                 end = block(panel, 0, start)
             else:
                 end = b.fold(0, coding.group, 1, start, partial(block, panel))
             a = b.offset(a, given.stride, I64) if self.kernel.is_listed else end[0]
-            return self._down_panel(panel, depth * coding.group + coding.low_start), a, end[-1]
+            return self._down_panel(panel, depth * coding.group + coding.low_start), a, *end[-2:]
 
         # An A in f32 has no header with the sums that offsets need, so it takes whole weights.
         is_whole = bool(coding.offset) and not format.narrows_left
-        with b.when(given.resume <= 0):
-            b.write_tile(b.constant(0, self.type.of(F32)), self.product, self.kernel.width)
-        return b.fold(0, given.groups, 1, [self.panel, self.a, *upcoming], group)[2:]
+        # Stores are a large part of a short block's time, so totals stay in registers if they can.
+        has_room = 2 * prod(self.type.shape) <= prod(target.product_tile) * target.lanes(F32)
+        zeros = b.data(bytes(self.instruction.tile[0] * width * F32.itemsize))
+        first = b.select(given.resume > 0, self.product, zeros)
+        start = [self.panel, self.a, read(first) if has_room else first, *upcoming]
+        _, _, total, ahead = b.fold(0, given.groups, 1, start, group)
+        if has_room:
+            b.write_tile(total, self.product, width)
+        return [ahead]
 
     def _scaled(
         self, stored: StoredBlock, sums: Value, a: Values, total: Callable[[], Value]
@@ -287,7 +315,7 @@ class _Tile:
         """All before the steps, as one between two makes LLVM load all of A first, and spill it."""
         covered = self.kernel.width if self.type.scalable else self.type.shape[1]
         lines = -(-covered * self.b_word.itemsize // CACHE_LINE)
-        for _ in range(ceil(rows * lines) if self.kernel.prefetches else 0):
+        for _ in range(ceil(rows * lines / self.share) if self.kernel.prefetches else 0):
             self.b.prefetch(ahead)
-            ahead = self.b.offset(ahead, self.given.pace)
+            ahead = self.b.offset(ahead, self.given.pace * self.share)
         return ahead

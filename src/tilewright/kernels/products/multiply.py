@@ -26,7 +26,9 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
     elif format and not plan.instruction.unit.computes:
         room = most_rows * plan.width
     sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room)), rows
-    return keep.close(Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, *sizes))
+    return keep.close(
+        Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, a.is_listed, *sizes)
+    )
 
 
 def most_rows_alike(plan: Plan, wanted: int) -> int:
@@ -57,6 +59,7 @@ class Multiply(ClosureRoutine):
 
     plan: Plan
     by_columns: bool
+    is_listed: bool
     stride: Size
     panel_pitch: Size
     room: Size
@@ -67,7 +70,7 @@ class Multiply(ClosureRoutine):
     def define(self, frame: Frame, arguments: Values) -> None:
         b, plan, (a, first, product, upcoming) = frame.b, self.plan, arguments[:4]
         rows, panels, depth, resume = map(b.name, arguments[4:])
-        left = Left(a, self.stride, self.by_columns, plan.instruction)
+        left = Left(a, self.stride, self.by_columns, plan.instruction, self.is_listed)
 
         def in_turn() -> tuple[()]:
             with b.each(panels) as i:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from functools import reduce
 from math import inf, sqrt
 
+from tilewright.ir import ops
+from tilewright.ir.access import accesses, is_swept
 from tilewright.ir.dtypes import F32, FLOATS, I32, I64, U32
 from tilewright.ir.formats import ROUNDER, ROUNDER_BITS, Limits, NumberFormat
 from tilewright.ir.formats.narrowing import SMALLEST_SCALE
 from tilewright.ir.formats.rotation import left_factors
-from tilewright.ir.indexing import unflatten
+from tilewright.ir.indexing import coordinate, unflatten
 from tilewright.ir.scaled import Narrow
 from tilewright.ir.sizes import Size, product, round_up
 from tilewright.kernels.blocks import Span, short_tasks
@@ -33,32 +35,65 @@ MOST_UNROLLED = 4
 
 
 def emit_narrow(task: Task, kernel: NarrowKernel) -> Launch:
-    b, node = task.b, kernel.anchor
+    """Its body may compute the rows too, as a norm does."""
+    b, elements, node = task.b, task.elements, kernel.anchor
     assert isinstance(node.op, Narrow)
     (x,), (output,) = node.operands, task.outputs[node]
     total, depth = product(x.shape[:-1]), x.shape[-1]
     source = Matrix(x, lambda i, j: (*unflatten(i, x.shape[:-1]), j), total, depth)
-    cycles = x.type.count // 2
+    others = [y for y in task.outputs if y is not node]
+    reduces = any(isinstance(y.op, ops.Reduce) for y in task.body.nodes())
+    cycles = x.type.count // (1 if reduces else 2)
     chunks = short_tasks(total, cycles)
     rows = chunks.span(b, task.index)
+
+    def compute(floats: Value, stride: Size) -> None:
+        with b.each(rows[1]) as i:
+            row = source.index(b.let(rows[0] + i, total), 0)[:-1]
+            for y, index in accesses(task.body, (*row, coordinate("k", depth))):
+                if isinstance(y.op, ops.Reduce) and not is_swept(index):
+                    elements.value(y, index)
+
+            def write(k: Size) -> None:
+                elements.store(elements.value(x, (*row, k)), floats, i * stride + k, F32)
+                for y in others:
+                    task.write(y, (*row, k), elements.value(y, (*row, k)))
+
+            elements.across(depth, write)
+
     to = b.at(output, rows[0] * node.shape[-1], U32)
-    narrow_rows(task, node.op.format, source, rows, chunks.size, to)
+    fill = compute if reduces or others else None
+    narrow_rows(task, node.op.format, source, rows, chunks.size, to, fill)
     return task.finish(chunks.count, cycles)
 
 
 def narrow_rows(
-    task: Task, format: NumberFormat, source: Matrix, rows: Span, most: Size, to: Value
+    task: Task,
+    format: NumberFormat,
+    source: Matrix,
+    rows: Span,
+    most: Size,
+    to: Value,
+    fill: Callable[[Value, Size], None] | None = None,
 ) -> None:
-    """Writes the words of at most `most` rows, one row after another."""
-    b, layout, depth = task.b, source.in_memory, source.columns
+    """Writes the words of at most `most` rows, one row after another.
+
+    `fill(address, stride)` writes their floats, if staging them will not do.
+    """
+    b, layout, depth = task.b, None if fill else source.in_memory, source.columns
     padded = round_up(depth, format.coding.span)
     if layout and (layout.node.dtype, layout.column_stride, depth) == (F32, 1, padded):
         floats, stride = address_of(task, layout, rows[0], 0), layout.row_stride
     else:
-        floats, stride = task.scratch(F32, most * padded), padded
-        stage(task, source, rows, (0, depth), floats, padded, F32)
-        with b.each(rows[1] if padded != depth else 0) as i, b.each(padded, depth) as k:
-            b.store(b.constant(0, Type(F32)), b.at(floats, i * padded + k, F32))
+        floats, stride, zero = task.scratch(F32, most * padded), padded, b.constant(0, Type(F32))
+        with b.each(rows[1] if padded != depth else 0) as i:
+            spare = round_up(padded - depth, task.elements.width)
+            end = b.at(floats, (i + 1) * padded - spare, F32)
+            task.elements.across(spare, lambda k: task.elements.store(zero, end, k, F32))
+        if fill:
+            fill(floats, padded)
+        else:
+            stage(task, source, rows, (0, depth), floats, padded, F32)
     per_row = padded // format.block
     routine, room = NarrowBlocks(format), task.scratch(F32, rotated_floats(format, task.target))
     if per_row == 1 or stride == padded:
@@ -112,8 +147,8 @@ class _Narrowing:
         self.b, self.format, self.limits, self.lanes = b, format, format.limits[0], lanes
         self.vector = Type(F32, (lanes,))
         size = lanes * F32.itemsize
-        self.largest, self.squares, self.sums = (b.reserve(lanes * size) for _ in range(3))
-        self.scales, self.multipliers, self.fields = (b.reserve(size) for _ in range(3))
+        self.largest, self.squares, self.sums = (b.reserve(lanes * size, size) for _ in range(3))
+        self.scales, self.multipliers, self.fields = (b.reserve(size, size) for _ in range(3))
 
     def define(self, is_listed: bool) -> None:
         b, format = self.b, self.format

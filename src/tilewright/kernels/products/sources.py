@@ -40,6 +40,8 @@ class Block:
     by_columns: bool = False
     pitch: Size = 0
     """In bytes: for A from one part to the next, and for a packed B from one panel to the next."""
+    is_listed: bool = False
+    """Whether it gives an indirection table, whose lines are `stride` apart."""
 
 
 @record

@@ -19,7 +19,11 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # (exp(r) - 1 - r) / r² for |r| <= ln(2)/2
 _EXPM1 = (0.49999997, 0.16666545, 0.041667435, 0.008366452, 0.001387089)
 # 2^r for |r| <= 1/2
-_EXP2 = (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406)
+_EXP2 = {
+    32: (1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406),
+    16: (1.0, 0.69328296, 0.24221118, 0.05500891),
+    8: (1.0, 0.70294243, 0.23986311),
+}
 # erf(x)/x - 1 in x², for |x| <= 1
 _ERF_NEAR = (
     *(0.12837917, -0.3761263, 0.11283618, -0.026855126),
@@ -114,11 +118,14 @@ def exp(b: Builder, x: Value) -> Value:
     return b.fma(p, first, first) * second
 
 
-def decaying_exp2(b: Builder, x: Value) -> Value:
-    """2^x for x <= 0 in ten instructions, within 3 ulp. It is 0 from -126.5 down."""
+def decaying_exp2(b: Builder, x: Value, bits: int = 32) -> Value:
+    """2^x for x <= 0 in ten instructions, within 3 ulp. It is 0 from -126.5 down.
+
+    For a result that is to be narrowed to 16 or 8 `bits` it is shorter, and within 1e-4 or 2e-3.
+    """
     x = b.max(-127.0, x)
     biased = x + (rounder := _FORMATS[F32].rounder)
-    return _polynomial(b, x - (biased - rounder), _EXP2) * _power_of_two(b, biased)
+    return _polynomial(b, x - (biased - rounder), _EXP2[bits]) * _power_of_two(b, biased)
 
 
 def expm1(b: Builder, x: Value) -> Value:

@@ -7,14 +7,16 @@ from functools import reduce
 
 from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes, through_views
-from tilewright.ir.dtypes import I64, U64, DType, working_type
+from tilewright.ir.dtypes import F32, I64, U64, DType, working_type
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, flatten
+from tilewright.ir.scaled import Widen
 from tilewright.ir.sizes import Shape, Size, ceil_div, ints, round_up
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.formulas import ANY_LENGTH, Formula, Tracer, at_index, formula_of
 from tilewright.kernels.launches import CallSite
-from tilewright.kernels.routines import Captures, Frame, Slot
+from tilewright.kernels.routines import Captures, Frame, InScratch, Slot
 from tilewright.records import record
 from tilewright.vector.ir import POINTER, Type, Value
 
@@ -27,9 +29,13 @@ def without_padding(node: Node) -> Node:
 
 def dense_input(node: Node) -> Node | None:
     """The input that holds its elements in row-major order. Indices may then overrun an axis."""
+    return stored if isinstance((stored := before_reshapes(node)).op, ops.Input) else None
+
+
+def before_reshapes(node: Node) -> Node:
     while only_reshapes(node):
         node = node.operands[0]
-    return node if isinstance(node.op, ops.Input) else None
+    return node
 
 
 def table_line(pixels: Size) -> Size:
@@ -44,7 +50,7 @@ class Image:
     Tokenization has seen to it that the channels of each pixel lie side by side in memory.
     """
 
-    address: Slot
+    address: Slot | InScratch
     dtype: DType
     offset: Size
     """Of a pixel."""
@@ -55,6 +61,8 @@ class Image:
     """None stands for 0."""
     blank: Size
     """Room for one pixel of `fill`."""
+    format: NumberFormat | None = None
+    """That of its pixels, if they are narrow."""
 
     @staticmethod
     def of(site: CallSite, keep: Captures, node: Node) -> Image:
@@ -64,21 +72,29 @@ class Image:
             before, value = node.op.before, node.operands[1]
             is_zero = isinstance(value.op, ops.Constant) and not any(value.op.value.tobytes())
             fill = None if is_zero else formula_of(site, keep, value, ())
-        if stored := dense_input(data):
-            pixel = (*coordinates("i", (ANY_LENGTH,) * (data.rank - 1)), 0)
-            offset = flatten(pixel, data.shape)
+        format = None
+        if isinstance(data.op, Widen):
+            format, (data,) = data.op.format, data.operands
+        pixel = (*coordinates("i", (ANY_LENGTH,) * (data.rank - 1)), 0)
+        address: Slot | InScratch
+        if site.band and before_reshapes(data) is site.band.node:
+            address = InScratch(keep.size(site.band.origin))
+            offset = site.band.offset(data.shape, pixel)
+        elif stored := dense_input(data):
+            address, offset = keep.word(site.inputs[stored]), flatten(pixel, data.shape)
         else:
             pixel = (*coordinates("i", data.shape[:-1]), 0)
             stored, index = through_views(data, pixel)
-            offset = flatten(index, stored.shape)
+            address, offset = keep.word(site.inputs[stored]), flatten(index, stored.shape)
         return Image(
-            address=keep.word(site.inputs[stored]),
+            address=address,
             dtype=data.dtype,
             offset=Tracer(site, keep, pixel).offset(offset),
             sides=tuple(map(keep.size, data.shape[1:-1])),
             before=tuple(map(keep.signed, before[1:-1])),
             fill=fill,
             blank=keep.size(site.reserve(data.dtype, data.shape[-1])),
+            format=format,
         )
 
 
@@ -87,8 +103,8 @@ class Pixels:
 
     def __init__(self, frame: Frame, image: Image) -> None:
         self.b, self.elements, self.image = frame.b, frame.elements, image
-        self.start, self.blank = frame.word(image.address, POINTER), frame.room(image.blank)
-        self.fill = self.b.constant(0, Type(working_type(image.dtype)))
+        self.start, self.blank = frame.address(image.address), frame.room(image.blank)
+        self.fill = self.b.constant(0, Type(F32 if image.format else working_type(image.dtype)))
         if image.fill:
             self.fill = self.elements.value(image.fill.nodes(frame)[-1], ())
 
@@ -109,10 +125,19 @@ class Pixels:
         return self.b.at(self.start, at_index(self.image.offset, pixel), self.image.dtype)
 
     def fill_blank(self, channels: Span) -> None:
-        store, dtype = self.elements.store, self.image.dtype
-        self.elements.across(
-            channels[1], lambda c: store(self.fill, self.blank, channels[0] + c, dtype)
-        )
+        """If it is narrow, its values are 1 and its scales `fill`."""
+        store, format = self.elements.store, self.image.format
+
+        def fill(c: Size) -> None:
+            if not format:
+                return store(self.fill, self.blank, channels[0] + c, self.image.dtype)
+            value, scale = format.left_places(0, channels[0] + c)
+            store(
+                self.b.constant(1, Type(working_type(format.left))), self.blank, value, format.left
+            )
+            store(self.fill, self.blank, scale, F32)
+
+        self.elements.across(channels[1], fill)
 
     def locate(self, table: Value, first: Index, step: Size, count: Size) -> None:
         """Lists the addresses of pixels along a line of the padded image, from `first` on.
@@ -127,9 +152,14 @@ class Pixels:
             b.store(addresses, b.at(table, i * LOCATED_AT_ONCE, I64))
 
 
-def listed(frame: Frame, table: Value, place: Size, channel: Size, dtype: DType) -> Value:
+def listed(
+    frame: Frame, table: Value, place: Size, channel: Size, stored: DType | NumberFormat
+) -> Value:
     """A channel of the pixel at a place in an indirection table."""
-    return frame.elements.load(frame.b.load(POINTER, frame.b.at(table, place, I64)), channel, dtype)
+    pixel = frame.b.load(POINTER, frame.b.at(table, place, I64))
+    if isinstance(stored, NumberFormat):
+        return frame.elements.load_narrow(pixel, *stored.left_places(0, channel), stored.left)
+    return frame.elements.load(pixel, channel, stored)
 
 
 def sliding(keep: Captures, windows: ops.Windows) -> ops.Windows:

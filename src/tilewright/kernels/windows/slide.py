@@ -9,6 +9,7 @@ from tilewright.ir.dtypes import F32, I64, working_type
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates, unflatten
+from tilewright.ir.scaled import Widen
 from tilewright.ir.sizes import (
     Size,
     bounds,
@@ -25,7 +26,7 @@ from tilewright.kernels.matrices import Alignment, Matrix
 from tilewright.kernels.products.sources import Source, Staging
 from tilewright.kernels.routines import Captures, Closure, Frame, Slot
 from tilewright.kernels.sinks import Epilogue
-from tilewright.kernels.windows.images import Image, Pixels, sliding, table_line
+from tilewright.kernels.windows.images import Image, Pixels, sliding, table_line, without_padding
 from tilewright.kernels.windows.strips import Strips
 from tilewright.plans.kernels import DepthwiseKernel, PoolKernel
 from tilewright.records import record
@@ -41,7 +42,7 @@ RUN_ELEMENTS, MOST_STRIPS = 2048, 8
 
 
 @record
-class _Layer:
+class Layer:
     """A convolution or a pool in a kernel's body."""
 
     node: Node
@@ -54,14 +55,14 @@ class _Layer:
     """The channels of one group."""
 
     @staticmethod
-    def of(node: Node) -> "_Layer":
+    def of(node: Node) -> "Layer":
         x, *weights = node.operands
         if isinstance(node.op, Conv):
             (w,), outputs = weights, node.shape[-1] // node.op.groups
             windows = node.op.windows(x.shape, w.shape)
-            return _Layer(node, x, windows, w, inputs=w.shape[-2], outputs=outputs)
+            return Layer(node, x, windows, w, inputs=w.shape[-2], outputs=outputs)
         assert isinstance(node.op, ops.Reduce) and isinstance(x.op, ops.Windows)
-        return _Layer(node, x.operands[0], x.op, combiner=node.op.combiner)
+        return Layer(node, x.operands[0], x.op, combiner=node.op.combiner)
 
     @property
     def strip(self) -> int:
@@ -72,6 +73,18 @@ class _Layer:
         """The pixels that go to the sink at once."""
         strips = RUN_ELEMENTS // maximum(channels * self.strip, 1)
         return minimum(maximum(strips, 1), MOST_STRIPS) * self.strip
+
+    def cycles(self, site: CallSite) -> Size:
+        taps = product(self.windows.window) * self.inputs
+        return self.node.type.count * (taps + 8) // site.target.lanes(F32)
+
+    def into(self, site: CallSite, epilogue: Epilogue, groups: Blocks) -> Closure:
+        """The `Slide` that takes one block of `groups` at a time through the epilogue."""
+        stride = minimum(groups.total, groups.size) * self.outputs
+        area = self.run(stride) * stride
+        sink = epilogue.sink(site, Matrix.any_of(self.node, 1), groups.size * self.outputs, area)
+        room = site.reserve(working_type(self.node.dtype), area)
+        return self.slide(site, groups, room, stride, sink)
 
     def slide(
         self,
@@ -85,7 +98,7 @@ class _Layer:
         """With `item_pixels`, a block stays whole in `room`, and is a source for a product."""
         keep, windows, run = Captures(), self.windows, self.run(stride)
         # A line of the table serves a line of taps, if most pixels between them are needed too.
-        step, across = windows.strides[-1], windows.window[-1]
+        step, across, lanes = windows.strides[-1], windows.window[-1], site.target.lanes(F32)
         shares = windows.dilations[-1] == 1 and (step == 1 or known_le(step, across))
         line_rank = len(windows.window) - shares
         pitch = table_line((run - 1) * step + across if shares else run)
@@ -101,6 +114,7 @@ class _Layer:
             run=keep.size(run),
             room=keep.size(room),
             stride=keep.size(stride),
+            channels=Alignment.of(self.image.shape[-1], groups.size * self.inputs, lanes),
             item_pixels=keep.size(item_pixels),
             advance=keep.size(stride * minimum(item_pixels, 1) * F32.itemsize),
             strips=keep.closure(self._strips(site, groups, line_rank, step if shares else 1)),
@@ -110,7 +124,7 @@ class _Layer:
 
     def _strips(self, site: CallSite, groups: Blocks, line_rank: int, step: int) -> Closure:
         keep, lanes, w = Captures(), site.target.lanes(F32), self.weights
-        abreast = outputs_abreast(self.outputs, lanes)
+        abreast, image = outputs_abreast(self.outputs, lanes), without_padding(self.image)
         routine = Strips(
             window=tuple(map(keep.unless_fixed, self.windows.window)),
             line_rank=line_rank,
@@ -118,7 +132,7 @@ class _Layer:
             strip=self.strip,
             weights=formula_of(site, keep, w, coordinates("w", w.shape)) if w else None,
             combiner=self.combiner,
-            stored=self.image.dtype,
+            stored=image.op.format if isinstance(image.op, Widen) else image.dtype,
             dtype=working_type(self.node.dtype),
             inputs=keep.unless_fixed(self.inputs),
             outputs=keep.unless_fixed(self.outputs),
@@ -128,17 +142,14 @@ class _Layer:
 
 
 def launch_slide(site: CallSite, kernel: DepthwiseKernel | PoolKernel) -> Launch:
-    node, layer, lanes = kernel.anchor, _Layer.of(kernel.anchor), site.target.lanes(F32)
-    most_groups = MOST_CHANNELS // outputs_abreast(layer.outputs, lanes)
+    node, layer, lanes = kernel.anchor, Layer.of(kernel.anchor), site.target.lanes(F32)
+    epilogue, most_groups = Epilogue.of(site.body, node), MOST_CHANNELS
+    most_groups //= outputs_abreast(layer.outputs, lanes)
+    most_groups = max(most_groups // epilogue.columns_at_once, 1) * epilogue.columns_at_once
     groups = Blocks(layer.image.shape[-1] // layer.inputs, most_groups)
-    stride = minimum(groups.total, groups.size) * layer.outputs
-    area = layer.run(stride) * stride
-    epilogue, width = Epilogue.of(site.body, node), groups.size * layer.outputs
-    sink = epilogue.sink(site, Matrix.any_of(node, 1), width, area)
-    slide = layer.slide(site, groups, site.reserve(working_type(node.dtype), area), stride, sink)
+    slide, cycles = layer.into(site, epilogue, groups), layer.cycles(site)
 
     *lines, length, _ = node.shape
-    cycles = node.type.count * (product(layer.windows.window) * layer.inputs + 8) // lanes
     in_line = ceil_div(length, layer.strip)
     keep, strips = Captures(), short_tasks(product(lines) * in_line, cycles)
     # A small image has too few strips for many threads, so they share its channels too.
@@ -151,7 +162,7 @@ def launch_slide(site: CallSite, kernel: DepthwiseKernel | PoolKernel) -> Launch
 
 def convolved_rows(staging: Staging, depth: Blocks, conv: Node, a: Matrix) -> Closure:
     """The source of an `a` that follows from a depthwise convolution, with a row for each pixel."""
-    site, layer = staging.site, _Layer.of(conv)
+    site, layer = staging.site, Layer.of(conv)
     epilogue = Epilogue.between(site.body, conv, a.node)
     sink = epilogue.sink(site, Matrix.any_of(conv, 1), depth.size, 0, in_place=True)
     room = site.reserve(F32, (staging.most_rows + STRIP) * staging.row)
@@ -207,6 +218,7 @@ class Slide(Source):
     run: Size
     room: Size
     stride: Size
+    channels: Alignment
     item_pixels: Size
     advance: Size
     """By how many bytes each pixel moves the place of its run in `room`."""
@@ -218,7 +230,8 @@ class Slide(Source):
         item, first_row, rows, first, count = map(b.name, arguments[1:])
         start, room = b.let(item * self.item_pixels + first_row), frame.room(self.room)
         columns = first * self.outputs, count * self.outputs
-        image.fill_blank((b.let(first * self.inputs), b.let(count * self.inputs)))
+        channels = b.size(first * self.inputs), b.size(count * self.inputs)
+        image.fill_blank(self.channels.span(b, *channels))
         with pieces(b, (start, rows), counts[-1]) as (number, low, high):
             whose = b.let(number // product(counts[:-1]))
             within = b.let(number - whose * product(counts[:-1]))

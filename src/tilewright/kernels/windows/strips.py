@@ -8,6 +8,7 @@ from functools import partial
 
 from tilewright.ir.convolution import outputs_abreast
 from tilewright.ir.dtypes import I64, DType
+from tilewright.ir.formats import NumberFormat
 from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, unflatten
@@ -38,7 +39,7 @@ class Strips(ClosureRoutine):
     strip: int
     weights: Formula | None
     combiner: Combiner
-    stored: DType
+    stored: DType | NumberFormat
     dtype: DType
     inputs: Size
     outputs: Size
@@ -98,7 +99,7 @@ class Strips(ClosureRoutine):
                     if at not in values:
                         place = line * pitch + first + at
                         value = listed(frame, table, place, input + member, self.stored)
-                        same = self.stored == self.dtype
+                        same = isinstance(self.stored, NumberFormat) or self.stored == self.dtype
                         values[at] = value if same else conversions.cast(b, value, self.dtype)
                     totals[i] = self._accumulate(frame, values[at], factors[k], totals[i])
                 return totals

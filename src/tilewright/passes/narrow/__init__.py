@@ -1,7 +1,7 @@
 """Gives each product the number format that `precision` allows.
 
-Weights are narrowed as they are packed. A is narrowed by a kernel of its own, once for all the
-products and tasks that read it. An image is narrowed pixel by pixel, before it is cut into patches.
+Weights are narrowed as they are packed. A is narrowed once for all the products and tasks that read
+it. An image is narrowed pixel by pixel, before it is cut into patches.
 """
 
 from dataclasses import replace
@@ -26,10 +26,10 @@ from tilewright.ir.scaled import (
     NarrowAndPack,
     ScaledAttention,
 )
-from tilewright.ir.sizes import Size, ints, known_le, round_up
+from tilewright.ir.sizes import Size, ints, known_le, product, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context, Remark
-from tilewright.passes.narrow import formats
+from tilewright.passes.narrow import formats, pixels
 from tilewright.passes.narrow.defaults import chosen_bits, why_wider
 from tilewright.passes.pack import constant_weights, known_value, target_of
 from tilewright.plans.products import Plan, ScaledProduct
@@ -82,6 +82,8 @@ def narrow_products(graph: Graph, context: Context) -> None:
         return None if narrow == [k, v] else b.emit(op, q, *narrow, *extras)
 
     apply_rules(graph, rules)
+    if context.optimize:
+        pixels.keep_narrow(graph, context)
     context.remarks += remarks
 
 
@@ -104,7 +106,7 @@ def narrowed(b: Builder, node: Node, context: Context, bits: int) -> Node | str 
     if isinstance(node.op, Winograd):
         return "Winograd's method in f32 takes less time"
     if type(node.op) is Attention:
-        return _attention(b, node, node.op, context)
+        return _attention(b, node, node.op, context, bits)
     return _product(b, node, context, bits) if type(node.op) is ops.MatMul else None
 
 
@@ -145,7 +147,8 @@ def _with_words(
     channels: Channels | None = None,
 ) -> Node:
     """`words` has a row for each column of the product."""
-    plan = Plan.scaled(context.target, format, len(words)).shared_by(context.fleet, len(words))
+    plan = Plan.scaled(context.target, format, len(words), a.shape[-1])
+    plan = plan.shared_by(context.fleet, len(words))
     pack = NarrowAndPack(plan.width, format=format, source=coding, channels=channels)
     right = b.emit(Unpack(len(words)), b.emit(pack, b.emit(ops.Constant(words.T))))
     shared = b.broadcast(right, (*a.shape[:-2], *right.shape))
@@ -170,10 +173,24 @@ class _Image:
                 return _Image(a.op, x.operands[0], x.op)
         return _Image(a.op, x, None)
 
+    def by_lines(self, b: Builder, padded: Node) -> "_Image":
+        """With each line of taps as one pixel, which gives a first layer enough channels."""
+        op, last = self.patches, padded.rank - 2
+        parts = op.counts, op.window, op.strides, op.dilations
+        lines = b.emit(
+            ops.Windows(last, op.counts[-1:], op.window[-1:], op.strides[-1:], op.dilations[-1:]),
+            padded,
+        )
+        wide = b.reshape(lines, (*lines.shape[:-2], product(lines.shape[-2:])))
+        window, strides, dilations = ((*x[:-1], 1) for x in parts[1:])
+        patches = replace(op, window=window, strides=ints(strides), dilations=ints(dilations))
+        return _Image(patches, wide, None)
+
     def narrowed(self, b: Builder, format: NumberFormat) -> Node:
         """Words of zeros are a block of zeros, so padding keeps its meaning."""
         (*space, channels), groups = self.pixels.shape, self.patches.groups
-        words = _left(b, b.reshape(self.pixels, (*space, groups, channels // groups)), format)
+        apart = (groups, channels // groups) if groups > 1 else (channels,)
+        words = _left(b, b.reshape(self.pixels, (*space, *apart)), format)
         image = b.reshape(words, (*space, groups * words.shape[-1]))
         if self.padding:
             image = b.emit(self.padding, image, b.constant(0, image.dtype))
@@ -189,24 +206,34 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     values, image = constant_of(weights), _Image.of(a)
     assert values is not None
     depth, columns = values.shape[-2:]
+    if image and bits <= 8 and _is_first_layer(image):
+        image = image.by_lines(b, a.operands[0])
     runs = int(np.prod(ints(image.patches.window))) if image else 1
+    is_in_sink = image is not None and pixels.is_narrowed_as_made(image.pixels)
     if 8 * weights.dtype.itemsize < bits or working_type(a.dtype) != F32:
         return f"its operands are {a.dtype.name} and {weights.dtype.name}"
-    if depth < GRANULE * runs or columns < FEWEST_COLUMNS:
+    if depth < GRANULE * runs or (columns < FEWEST_COLUMNS and not is_in_sink):
         return f"with {depth // runs} inputs and {columns} outputs, narrowing would not pay"
     if not _largest(values) < LARGEST_WEIGHT:
         return "its weights are huge or not finite"
     if image:
-        format = formats.format_for_pixels(context.target, bits, depth // runs, False)
+        format = pixels.format_of(image.pixels, image.patches.groups, bits, context)
     else:
         format = formats.format_for_floats(context.target, bits, depth)
-    plan = Plan.scaled(context.target, format, columns).shared_by(context.fleet, columns)
+    plan = Plan.scaled(context.target, format, columns, depth).shared_by(context.fleet, columns)
     channels = _channels(node, depth, context) if bits < 8 and not image else None
     pack = NarrowAndPack(plan.width, format=format, runs=runs, channels=channels)
     words = b.emit(Unpack(columns), b.emit(pack, weights))
     left = image.narrowed(b, format) if image else _left(b, a, format, channels)
     shared = b.broadcast(words, (*right.shape[:-2], *words.shape[-2:]), axes)
     return b.emit(ScaledProduct(node.dtype, plan), left, shared)
+
+
+def _is_first_layer(image: _Image) -> bool:
+    """Of a photograph. One of sound may be a Fourier transform, whose faint bins matter."""
+    op, channels = image.patches, image.pixels.shape[-1]
+    is_thin = op.groups == 1 and len(op.window) > 1 and known_le(channels, GRANULE - 1)
+    return is_thin and known_le(GRANULE, channels * op.window[-1])
 
 
 def _largest(values: Array) -> float:
@@ -217,8 +244,8 @@ def _largest(values: Array) -> float:
     return float(np.abs([*extremes]).max())
 
 
-def _channels(product: Node, depth: Size, context: Context) -> Channels | None:
-    found = filter(None, map(context.channels.get, product.sources))
+def _channels(node: Node, depth: Size, context: Context) -> Channels | None:
+    found = filter(None, map(context.channels.get, node.sources))
     return next((x for x in found if len(x.importance) == depth), None)
 
 
@@ -240,7 +267,7 @@ def _padded(b: Builder, x: Node, block: int) -> Node:
     return b.pad(x, (0,) * x.rank, (*(0,) * (x.rank - 1), spare))
 
 
-def _attention(b: Builder, node: Node, op: Attention, context: Context) -> Node | str:
+def _attention(b: Builder, node: Node, op: Attention, context: Context, bits: int) -> Node | str:
     q, k, v = node.operands[:3]
     pays = [
         x
@@ -255,5 +282,8 @@ def _attention(b: Builder, node: Node, op: Attention, context: Context) -> Node 
         return f"its heads have {q.shape[-1]} features"
     if known_le(q.shape[-2], FEWEST_QUERIES - 1):
         return "it has too few queries to repay narrowing its keys"
+    # Scores keep 16 bits: keys often share a large offset, which would take up all of a byte.
     format = formats.format_for_floats(context.target, 16, q.shape[-1])
-    return b.emit(ScaledAttention(**op.attributes(), format=format), *node.operands)
+    weighing = formats.format_for_probabilities(context.target, bits)
+    scaled = ScaledAttention(**op.attributes(), format=format, weighing=weighing)
+    return b.emit(scaled, *node.operands)

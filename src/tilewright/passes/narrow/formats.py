@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd
 
-from tilewright.ir.dtypes import F32, FLOATS, I8, SIGNED, U8
+from tilewright.ir.dtypes import F32, FLOATS, I8, I16, SIGNED, U8
 from tilewright.ir.formats import GRANULE, SCALE_DIGITS, NumberFormat
 from tilewright.ir.formats.codings import Coding, Field
 from tilewright.ir.formats.rotation import LONGEST_ROTATION
@@ -20,6 +20,8 @@ BLOCK_COST = 24
 """Scaling a block's sums takes about as long as so many of its values."""
 
 SHORTEST_ROTATION = 32
+
+KEYS_IN_A_BLOCK = 128
 
 
 def _instructions(
@@ -62,6 +64,15 @@ def format_for_pixels(
 ) -> NumberFormat:
     """The same for an image. If none of it is negative, it needs no bit for the sign."""
     return _unrotated(target, precision, channels, PIXEL_BLOCK, is_unsigned)
+
+
+def format_for_probabilities(target: Target, precision: int) -> NumberFormat:
+    """For an attention's second product, in which they are B, and so may be unsigned bytes."""
+    for x in _instructions(target, precision):
+        coding = replace(_own(8 * x.right.itemsize, KEYS_IN_A_BLOCK, x), native=x.right)
+        if x.right == I16 or (x.right == U8 and x.format(coding).takes_any_values):
+            return x.format(coding)
+    raise AssertionError("the target has a 16-bit product")
 
 
 def _unrotated(

@@ -23,7 +23,7 @@ from tilewright.runtime.state import State
 def hold_state(program: Program, context: Context) -> None:
     if not program.pairs:
         return
-    interface = program.interface
+    interface, context.has_state = program.interface, True
     ports = {x.spec.name: x for x in (*interface.inputs, *interface.outputs)}
     for name in (*program.pairs, *program.pairs.values()):
         expect(ports[name].edge == PLAIN, f"state: '{name}' is a {ports[name].type}, not a tensor")

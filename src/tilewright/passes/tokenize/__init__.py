@@ -7,6 +7,7 @@ absorb get kernels of their own. What is left is fused, from the outputs back, i
 from tilewright.ir.algorithms.recurrence import Recurrence
 from tilewright.ir.graph import Graph
 from tilewright.passes.context import Context
+from tilewright.passes.tokenize.bands import join_bands
 from tilewright.passes.tokenize.families import share_code
 from tilewright.passes.tokenize.loops import group_loops
 from tilewright.passes.tokenize.outline import outline
@@ -27,6 +28,7 @@ def tokenize(graph: Graph, context: Context) -> None:
         if isinstance(node.op, Recurrence):  # The microkernel reads its weights.
             partition.store(node.operands[0])
     group_products(partition, context)
+    join_bands(partition, context)
     join_separable(partition, context)
     expose_transposes(partition, context)
     absorb_padding(partition, context)

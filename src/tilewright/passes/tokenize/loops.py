@@ -13,6 +13,7 @@ from tilewright.ir.composites import Normalizer
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, coordinates
+from tilewright.ir.scaled import Narrow
 from tilewright.ir.sizes import Shape, Size, Symbol, estimate, known_le, product
 from tilewright.passes.context import Context
 from tilewright.passes.tokenize.costs import gathers_faster_apart, last_variable
@@ -68,13 +69,16 @@ def group_loops(partition: Partition, context: Context) -> None:
         if not partition.is_unassigned(node) or (partition.is_free(node) and not needed):
             continue
         if described := kernel_around(node):
-            partition.group_of_one(described((node,)), node)
+            group = partition.group_of_one(described((node,)), node)
+            if isinstance(node.op, Narrow):  # It takes whole rows, which it may as well compute.
+                nest = nests[group] = Nest(group, node.operands[0].shape)
+                nest.accesses[node], nest.row = {Access(nest.index)}, variables(nest.index[:-1])
             continue
         consumers = sorted((user for user, _ in partition.uses(node)), key=partition.time)
-        nest = nests.get(partition.owner.get(consumers[0])) if consumers else None
-        if context.optimize and nest and not partition.is_free(node):
-            leaves = needed or any(partition.owner.get(x) is not nest.group for x in consumers)
-            if _joins(partition, nest, node, leaves, context.target):
+        first = nests.get(partition.owner.get(consumers[0])) if consumers else None
+        if context.optimize and first and not partition.is_free(node):
+            leaves = needed or any(partition.owner.get(x) is not first.group for x in consumers)
+            if _joins(partition, first, node, leaves, context.target):
                 continue
         group = partition.group_of_one(LoopKernel(), node)
         nest = nests[group] = Nest(group, node.shape)
@@ -82,7 +86,8 @@ def group_loops(partition: Partition, context: Context) -> None:
         nest.row = _row_variables(node, nest.index)
     for nest in nests.values():
         group = nest.group
-        group.kind = kind_of_nest(group.members)
+        if isinstance(group.description, LoopKernel) or len(group.members) > 1:
+            group.kind = kind_of_nest(group.members)
         if len(group.members) == 1 and isinstance(group.members[0].op, ops.Transpose):
             group.description = TransposeKernel(tuple(group.members))
 

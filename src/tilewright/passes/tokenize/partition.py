@@ -1,7 +1,7 @@
 """The state of tokenization: which group owns each node.
 
-A *free* node costs nothing to repeat (a view, or cheap arithmetic on constants and positions), so
-unless a group owns it, every kernel that needs it gets a copy.
+A *free* node costs nothing to repeat (a view, a `Widen`, or cheap arithmetic on constants and
+positions), so unless a group owns it, every kernel that needs it gets a copy.
 
 Invariant: each group has a time, later than its producers' and earlier than its consumers', where
 a node without a group has its place in the graph's order. So groups never form a cycle.
@@ -16,6 +16,7 @@ from tilewright.ir.access import only_reshapes
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.kernels import Description
 from tilewright.ir.layouts import Pack
+from tilewright.ir.scaled import Widen
 
 MOST_MEMBERS = 64
 """Bounds the size of a kernel, and the depth to which its emitter recurses."""
@@ -87,7 +88,7 @@ class Partition:
     def is_free(self, node: Node) -> bool:
         if node in self.owner or is_stored(node):
             return False
-        return isinstance(node.op, ops.View) or node in self.generated
+        return isinstance(node.op, ops.View | Widen) or node in self.generated
 
     def is_unassigned(self, node: Node) -> bool:
         return not (node in self.owner or is_stored(node) or is_structural(node))

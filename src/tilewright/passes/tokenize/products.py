@@ -10,7 +10,9 @@ from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention
 from tilewright.ir.graph import Node, Op
 from tilewright.ir.indexing import Index, coordinates, flatten, split_linear
+from tilewright.ir.scaled import Widen
 from tilewright.passes.context import Context
+from tilewright.passes.tokenize.narrowing import absorb_narrowing
 from tilewright.passes.tokenize.partition import MOST_MEMBERS, Partition
 from tilewright.plans.kernels import kernel_with_epilogue, slides_over_image
 from tilewright.plans.products import Product
@@ -35,6 +37,7 @@ def group_products(partition: Partition, context: Context) -> None:
         assert time is not None
         anchors = tuple(filter(kernel_with_epilogue, members))
         group = partition.new_group(described(anchors), members, time)
+        absorb_narrowing(partition, group, context)
         if isinstance(node.op, ops.MatMul) and slides_over_image(node):
             group.kind = "conv"
 
@@ -99,7 +102,7 @@ def _has_whole_pixels(partition: Partition, node: Node) -> bool:
     channel = index[-1]
     while partition.is_free(node) and node not in partition.needed_in_memory:
         if not isinstance(node.op, ops.View):
-            return False
+            return isinstance(node.op, Widen)  # Only those that can read it are given one.
         index = node.op.source_index(index, node.operands[0].shape)
         (node,) = node.operands
     linear = split_linear(flatten(index, node.shape), channel)

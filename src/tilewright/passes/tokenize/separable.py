@@ -36,12 +36,12 @@ def join_separable(partition: Partition, context: Context) -> None:
 
 def _group_behind(partition: Partition, a: Node) -> Group | None:
     """The one that computes `a`, with the same rows in the same order."""
-    while partition.is_free(a) and _keeps_pixels(a):
+    while partition.is_free(a) and keeps_pixels(a):
         (a,) = a.operands
     return partition.owner.get(a)
 
 
-def _keeps_pixels(view: Node) -> bool:
+def keeps_pixels(view: Node) -> bool:
     if isinstance(view.op, Patches):
         is_dense = {view.op.groups, *view.op.window, *view.op.strides} == {1}
         return is_dense and view.op.counts == view.operands[0].shape[1:-1]
@@ -55,7 +55,7 @@ def _is_depthwise(group: Group) -> bool:
     conv, *followers = group.members
     (image, filters), is_f32 = conv.operands, conv.dtype == F32
     is_plain = is_f32 and filters.shape[-2] == 1 and image.shape[-1] == conv.shape[-1]
-    return is_plain and all(isinstance(x.op, ops.Pointwise) or _keeps_pixels(x) for x in followers)
+    return is_plain and all(isinstance(x.op, ops.Pointwise) or keeps_pixels(x) for x in followers)
 
 
 def _feeds_only(partition: Partition, group: Group, matmul: Node) -> bool:
