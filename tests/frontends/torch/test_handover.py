@@ -106,7 +106,7 @@ def updates(x):
 def random_numbers(x):
     torch.rand(3)
     a, b = torch.randn_like(x.T * 2), torch.randint(9, (4,))
-    c = F.dropout(x.exp(), 0.4) + torch.empty_like(x).uniform_()
+    c = F.dropout(x, 1.0) + F.dropout(x.exp(), 0.4) + torch.empty_like(x).uniform_()
     return x.sigmoid().bernoulli(), a + 1, b, c, x.softmax(1).multinomial(2)
 
 
@@ -121,7 +121,8 @@ def sizes_of_other_tensors(x):
 
 def factorisations(x):
     q, r = torch.linalg.qr(x + 1)
-    return q, r.mT, (q @ r).flatten(), torch.fft.rfft(x * 2).imag + 1
+    inverse = torch.complex(x, x.cos()).pinverse()
+    return inverse, q, r.mT, (q @ r).flatten(), torch.fft.rfft(x * 2).imag + 1
 
 
 def a_lowering_that_refuses(x):
@@ -155,6 +156,10 @@ def test_eager_operators_among_compiled_ones(interpreted, programs, function):
 def test_a_graph_of_which_nothing_compiles(programs):
     assert "aten.lgamma" in handed_over(lambda x: x.T.lgamma())
     assert not programs
+
+
+def test_an_operator_that_is_traced_with_the_wrong_rank(programs):
+    assert "unique" in handed_over(lambda x: (x[0] > 0).unique_consecutive(dim=-1) + 1)
 
 
 def test_a_model_that_needs_gradients_gives_them(programs):

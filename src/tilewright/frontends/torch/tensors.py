@@ -68,14 +68,24 @@ def as_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TORCH_TYPES[array.dtype])
 
 
+def _is_same(x: Any, y: Any) -> bool:
+    """Whatever the symbols are. SymPy is slow to say so, and is spared the plain cases."""
+    if isinstance(x, torch.SymInt):
+        if isinstance(y, torch.SymInt) and x.node.expr == y.node.expr:
+            return True
+        if x.node.expr.is_Symbol and isinstance(y, int):
+            return False
+    return bool(statically_known_true(x == y))
+
+
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     """The permutation that makes `tensor` contiguous. None if it has gaps or repeats."""
-    long = [axis for axis, size in enumerate(tensor.shape) if not statically_known_true(size == 1)]
+    long = [axis for axis, size in enumerate(tensor.shape) if not _is_same(size, 1)]
     inner_first: list[int] = []
     stride = 1
     for _ in long:
         unplaced = (axis for axis in reversed(long) if axis not in inner_first)
-        axis = next((a for a in unplaced if statically_known_true(tensor.stride(a) == stride)), -1)
+        axis = next((a for a in unplaced if _is_same(tensor.stride(a), stride)), -1)
         if axis < 0:
             return None
         inner_first.append(axis)

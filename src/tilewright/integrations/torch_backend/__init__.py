@@ -7,7 +7,7 @@ check what the trace took for granted, and `freezing` makes constants of the wei
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,19 +16,15 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 from tilewright.compiler import compile_program
 from tilewright.errors import Error, FallbackWarning, UnsupportedError
-from tilewright.frontends.torch import decompositions
 from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.freezing import Frozen, weights_of
 from tilewright.integrations.torch_backend.guards import guard_layout
 from tilewright.integrations.torch_backend.handover import Handover
-from tilewright.integrations.torch_backend.tracing import prepared
+from tilewright.integrations.torch_backend.tracing import expansions, prepared
 from tilewright.options import FULL_PRECISION, Precision, checked_precision
 from tilewright.records import record
 from tilewright.runtime.shield import shielded
-
-_decompositions = cache(decompositions)
-"""The table takes longer to make than a small graph does to trace."""
 
 
 @record
@@ -47,7 +43,7 @@ def backend(module: Any, example_inputs: list[Any], options: Any = None, **setti
     trace = aot_autograd(
         inference_compiler=partial(_compile, Capture(module, example_inputs), options, hand_over),
         fw_compiler=_refuse_gradients,
-        decompositions=_decompositions(),
+        decompositions=expansions(),
     )
     try:
         if options.fallback and _gives_gradients(module):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from tilewright.frontends.torch.coverage import is_number, unsupported
 from tilewright.frontends.torch.storage import is_view
@@ -56,10 +57,11 @@ class Computation:
         """The function takes all the arguments. For those in `frozen`, it uses today's values."""
         known = {self._placeholders[i]: tensor for i, tensor in (frozen or {}).items()}
         try:
-            return partial(self._driver, [self._compile(part, known) for part in self._parts])
+            parts = [self._compile(part, known) for part in self._parts]
         except Exception as error:
             self._hand_over(error)
-        return lambda arguments: self._module(*arguments)
+            return lambda arguments: _unobserved(self._module, *arguments)
+        return partial(_unobserved, self._driver, parts)
 
     def _compile(self, part: Part, known: Mapping[Any, Tensor]) -> Run:
         names = (node.name for node in part.module.graph.find_nodes(op="placeholder"))
@@ -78,6 +80,15 @@ class Computation:
         return run
 
 
+def _unobserved(function: Callable[..., Any], *arguments: Any) -> Any:
+    """AOTAutograd watches a first call through a dispatch mode, under which an operator such as
+    `linalg_pinv` loses the conjugates that it takes within itself."""
+    if type(_get_current_dispatch_mode()).__name__ != "_AnalyzeCustomOpInputOutputMode":
+        return function(*arguments)
+    with _pop_mode_temporarily():
+        return function(*arguments)
+
+
 def _driver(module: Any, steps: Sequence[Any], updates: Mapping[int, Any]) -> Callable[..., Any]:
     """Python that takes the compiled parts and the arguments, and gives the graph's outputs."""
     graph, output = torch.fx.Graph(), module.graph.output_node()
@@ -94,7 +105,7 @@ def _driver(module: Any, steps: Sequence[Any], updates: Mapping[int, Any]) -> Ca
             values[node] = item(arguments, positions[node])
         elif node not in values:
             values[node] = graph.node_copy(node, value)
-            if node.target is torch.ops.aten.view.default:
+            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
                 # An eager operator may give other strides than were traced.
                 values[node].target = torch.ops.aten.reshape.default
         return values[node]

@@ -58,6 +58,13 @@ def _costs_nothing(node: Any) -> bool:
     return is_number(node) and (not is_operator or str(node.target).startswith("aten.sym_"))
 
 
+def _is_unpredictable(node: Any) -> bool:
+    """Whether it writes to an operand, or PyTorch 2.13 traces its result with the wrong rank."""
+    if node.target is torch.ops.aten.unique_consecutive.default:
+        return len(node.args) > 3 and (node.args[3] or 0) < 0
+    return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
+
+
 def _maker(node: Any) -> Any:
     while node.target is operator.getitem:
         node = node.args[0]
@@ -101,11 +108,10 @@ class Partition:
 
     def _can_be_cut(self) -> bool:
         """Whether something compiles, and no step would see that it is given a copy."""
-        schemas = (getattr(x.target, "_schema", None) for x in self.refusals)
         roots = (root_of(x.args[0]) for x in strided_nodes(self._module.graph))
         return (
             any(isinstance(step, Part) for step in self.steps)
-            and not any(schema and schema.is_mutable for schema in schemas)
+            and not any(map(_is_unpredictable, self.refusals))
             and all(x.op == "placeholder" or is_whole(x.meta["val"]) for x in roots)
         )
 

@@ -1,15 +1,31 @@
 """Has AOTAutograd trace Dynamo's graph sooner, and closer to what eager mode does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._inductor import config
 from torch._subclasses import FakeTensor
 from torch.nn.functional import dropout, linear
+from torch.utils._pytree import tree_leaves
 
+from tilewright.frontends.torch import decompositions
 from tilewright.frontends.torch.tensors import Tensor
+
+
+@cache
+def expansions() -> dict[Any, Any]:
+    """The table takes longer to make than a small graph does to trace."""
+    return {target: partial(_unless_complex, x) for target, x in decompositions().items()}
+
+
+def _unless_complex(expand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its pieces would run in eager mode too, where the operator itself is faster and exact."""
+    if any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(args)):
+        return NotImplemented
+    return expand(*args, **kwargs)
 
 
 def _shape_of_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,8 +51,12 @@ def _is_plain(node: Any) -> bool:
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """If it drops nothing, eager mode gives the input itself, and tracing would give a copy."""
-    return dropout(input, p, training, inplace) if training and p != 0 else input
+    """Tracing would copy the input where it drops nothing, and draw numbers where it drops all."""
+    if not training or p == 0:
+        return input
+    if p == 1:
+        return input.mul_(0) if inplace else input * 0
+    return dropout(input, p, training, inplace)
 
 
 @contextmanager
