@@ -104,7 +104,7 @@ CASES = {
     "winograd, 1-D": Case((2, 301, 40), (3, 40, 50), (1,), (3,)),
     "winograd, long": Case((1, 333, 48), (11, 48, 35), (25,), (0,), dilations=(5,)),
     "winograd, 1-D strided": Case((2, 412, 130), (5, 130, 120), (2,), (0,), strides=(2,)),
-    "winograd, strided": Case((1, 39, 42, 140), (3, 3, 140, 170), (1, 0), strides=(2, 2)),
+    "winograd, strided": Case((1, 39, 42, 140), (5, 5, 140, 170), (1, 0), strides=(2, 2)),
     "winograd, dilated": Case((1, 23, 30, 70), (3, 3, 70, 64), (2, 3), dilations=(2, 3)),
     "winograd, 5x5": Case((1, 15, 17, 48), (5, 5, 48, 40), (2, 2)),
     "winograd, 7x1": Case((2, 20, 9, 100), (7, 1, 100, 90), (3, 0), strides=(1, 2)),
