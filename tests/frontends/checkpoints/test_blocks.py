@@ -102,6 +102,14 @@ def test_activations_stay_in_f32_by_default(name):
         np.testing.assert_array_equal(product, weights.T[picked])
 
 
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
+def test_a_row_in_f32_gets_the_same_bits_alone_and_among_many(name):
+    b, matrix = Builder(), Matrix.of_blocks(random_matrix(name, 32, 512)[0], FORMATS[name])
+    program = program_of(b, matrix.product(b, b.input(F32, (Symbol("m"), 512))))
+    model, x = Model(lowered(program).executable), np.random.default_rng(0).random((19, 512), F32)
+    np.testing.assert_array_equal(model(x), [model(row[None])[0] for row in x])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "precision"),

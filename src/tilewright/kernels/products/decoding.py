@@ -56,10 +56,8 @@ class StoredBlock:
         return [self._value(self._codes(low, high, step, more)) for step in steps]
 
     def weights(self, values: Value) -> Value:
-        """From values in f32."""
-        if self.coding.offset:
-            return self.b.fma(values, self.scale, self.offset)
-        return values * self.scale
+        """From values in f32, where there are offsets."""
+        return self.b.fma(values, self.scale, self.offset)
 
     def added(
         self,
@@ -107,7 +105,7 @@ class StoredBlock:
                 codes &= self._each_way(0xFF)
         if coding.own_zeros:
             codes += self._to_zero
-        if format.narrows_left:
+        if format.narrows_left or coding.native == F32:
             return b.bitcast(codes, format.right)
         return b.convert(b.bitcast(codes, I32) - (0 if coding.offset else format.zero), F32)
 

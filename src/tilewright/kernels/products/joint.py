@@ -28,7 +28,6 @@ from tilewright.kernels.launches import (
 )
 from tilewright.kernels.products.cuts import Axis, Cell
 from tilewright.kernels.products.driver import Driver, Range, Walk
-from tilewright.kernels.products.multiply import most_rows_alike
 from tilewright.kernels.products.sources import Block
 from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame, Routine, Slot
 from tilewright.plans.products import MOST_PANELS
@@ -47,10 +46,9 @@ _LIST = _JOINT + ctypes.sizeof(Joint) // 8
 
 def launch_jointly(site: CallSite, walks: Sequence[Walk]) -> Launch:
     """As `CallSite.launch`, for products of one A by constant weights."""
-    most_rows = min(most_rows_alike(x.plan, MOST_ROWS) for x in walks)
     rows = minimum(*(x.cuts.rows.total * maximum(2 - x.cuts.items, 0) for x in walks))
-    entries, keep = [_entry(site, x, most_rows) for x in walks], Captures()
-    for word in rows, most_rows, sum(x.joint_tasks for x in entries), 0, 0, 0:
+    entries, keep = [_entry(site, x) for x in walks], Captures()
+    for word in rows, MOST_ROWS, sum(x.joint_tasks for x in entries), 0, 0, 0:
         keep.word(word)
     for entry in entries:
         keep.closure(entry.closure)
@@ -71,15 +69,15 @@ class _Entry:
     joint_driver: Routine
 
 
-def _entry(site: CallSite, walk: Walk, most_rows: int) -> _Entry:
+def _entry(site: CallSite, walk: Walk) -> _Entry:
     """Each task stacks the rows anew, so there are few."""
     keep, plan, a = Captures(), walk.plan, walk.a
     alone, tasks = walk.driver(site, keep)
     groups = fewest_tasks(walk.cuts.groups.total, MOST_PANELS, 1)
     word, step_words = plan.instruction.result.itemsize, plan.left_step // plan.left_ways
     row = walk.cuts.depth.size * step_words
-    stack = Block(a.source, most_rows if a.by_columns else row, a.by_columns)
-    stacked = replace(walk, a=stack, cuts=replace(walk.cuts, most_rows=most_rows, groups=groups))
+    stack = Block(a.source, MOST_ROWS if a.by_columns else row, a.by_columns)
+    stacked = replace(walk, a=stack, cuts=replace(walk.cuts, most_rows=MOST_ROWS, groups=groups))
     joint = JointDriver(
         driver=replace(alone, **stacked.working_room(site, keep)),
         groups=Axis.of(keep, groups, groups.count),
@@ -87,7 +85,7 @@ def _entry(site: CallSite, walk: Walk, most_rows: int) -> _Entry:
         word=word,
         step_words=keep.size(step_words),
         own_stride=keep.word(a.stride),
-        stack=keep.size(site.reserve(I64, (most_rows * row * word + 7) // 8)),
+        stack=keep.size(site.reserve(I64, (MOST_ROWS * row * word + 7) // 8)),
         stride=keep.size(stack.stride),
     )
     return _Entry(keep.close(alone), tasks, groups.count, joint)

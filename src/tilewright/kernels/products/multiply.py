@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tilewright.ir.dtypes import F32, FLOATS, U32
 from tilewright.ir.formats import NumberFormat
+from tilewright.ir.formats.codings import Coding
 from tilewright.ir.sizes import Size
 from tilewright.kernels.launches import CallSite
 from tilewright.kernels.products.decoding import StoredBlock
@@ -20,21 +21,19 @@ from tilewright.vector.ir import INDEX, POINTER, Type, Value
 def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) -> Closure:
     keep, format = Captures(), plan.format
     room: Size = 0
-    rows: Size = 0
     if format and not format.narrows_left:
-        room, rows = plan.depth * format.coding.span * plan.width, keep.size(most_rows)
+        room = plan.depth * format.coding.group * _expanded(format).coding.words * plan.width
     elif format and not plan.instruction.unit.computes:
         room = most_rows * plan.width
-    sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room)), rows
+    sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
     return keep.close(
         Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, a.is_listed, *sizes)
     )
 
 
-def most_rows_alike(plan: Plan, wanted: int) -> int:
-    """Blocks of up to so many rows all round as a single row does."""
-    widens_weights = plan.format and not plan.format.narrows_left
-    return min(wanted, plan.instruction.height if widens_weights else plan.rows)
+def _expanded(format: NumberFormat) -> NumberFormat:
+    """The same blocks, with each value in f32."""
+    return NumberFormat(F32, F32, Coding(8 * F32.itemsize, format.block, native=F32))
 
 
 @record
@@ -63,8 +62,6 @@ class Multiply(ClosureRoutine):
     stride: Size
     panel_pitch: Size
     room: Size
-    most_rows: Size
-    """Of a block, however many threads there are."""
     parameters = (POINTER,) * 4 + (INDEX,) * 4
 
     def define(self, frame: Frame, arguments: Values) -> None:
@@ -100,23 +97,25 @@ class Multiply(ClosureRoutine):
         if not format:
             multiply(frame, *operands)
         elif not instruction.unit.computes:
-            scaled = self._block_by_block if format.narrows_left else self._through_floats
-            scaled(frame, format, step)
+            self._block_by_block(frame, format, step)
         elif format.narrows_left:
             multiply_blocks(frame, format, *operands)
         else:
             # Widening in registers is repeated for each tile, so it suits one tile's rows.
-            # The two ways round differently, so the rows that a thread gets must not decide.
-            is_one_tile = b.size(self.most_rows) <= instruction.height
+            is_one_tile = b.size(step.rows) <= instruction.height
             with b.when(is_one_tile):
                 multiply_blocks(frame, format, *operands)
             with b.when(~is_one_tile):
                 self._through_floats(frame, format, step)
 
     def _through_floats(self, frame: Frame, format: NumberFormat, step: _Operands) -> None:
-        """Expands the panel to f32 first."""
+        """Expands the panel to f32 first. Blocks keep their scales, so sums round as they would."""
         b, width, room, coding = frame.b, self.plan.width, frame.room(self.room), format.coding
-        lanes, per_word = frame.target.lanes(F32), format.steps_per_word
+        lanes, per_word, expanded = (
+            frame.target.lanes(F32),
+            format.steps_per_word,
+            _expanded(format),
+        )
 
         def read(address: Value) -> Value:
             return b.load(Type(U32, (lanes,)), address)
@@ -128,13 +127,16 @@ class Multiply(ClosureRoutine):
         ):
             words = b.offset(step.panel.address, group * (coding.words * width) + column, U32)
             stored = StoredBlock(b, frame.target, format, width, read, words, number)
-            floats = b.offset(room, (group * coding.group + number) * (coding.block * width), F32)
+            start = (group * coding.group + number) * (expanded.coding.words * width) + column
+            scales = b.offset(room, start, F32)
+            b.store(b.constant(1, stored.scale.type) if coding.offset else stored.scale, scales)
             with b.loop(0, coding.block // per_word) as k:
-                to = b.offset(floats, k * (per_word * width) + column, F32)
-                for place, values in enumerate(stored.values(k)):
-                    b.store(stored.weights(values), b.offset(to, place * width, F32))
-        depth, panel = step.depth * coding.span, Panel(room, F32, width)
-        multiply(frame, step.left, panel, step.product, step.rows, depth, step.resume)
+                to = b.offset(scales, k * (per_word * width), F32)
+                for place, values in enumerate(stored.values(k), 1):
+                    floats = stored.weights(values) if coding.offset else values
+                    b.store(floats, b.offset(to, place * width, F32))
+        panel, sizes = Panel(room, U32, width), (step.rows, step.depth * coding.group, step.resume)
+        multiply_blocks(frame, expanded, step.left, panel, step.product, *sizes)
 
     def _block_by_block(self, frame: Frame, format: NumberFormat, step: _Operands) -> None:
         """A matrix unit has no arithmetic but its products, so each block's is scaled outside."""
