@@ -200,6 +200,20 @@ def slice_one_part(b: Builder, node: Node, op: ops.Slice) -> Node | None:
 
 
 @rules.add
+def concat_without_stacking(b: Builder, node: Node, op: ops.Reshape) -> Node | None:
+    """`flatten(stack([x, y], -2), -2)` → `concat(x, y)`, whose parts need no gather to read"""
+    (stack,) = node.operands
+    if stack.op != ops.Concat(node.rank - 1) or b.graph.use_count(stack) > 1:
+        return None
+    if stack.rank != node.rank + 1 or stack.shape[:-2] != node.shape[:-1]:
+        return None
+    shapes = ((*x.shape[:-2], x.shape[-2] * x.shape[-1]) for x in stack.operands)
+    parts = map(b.reshape, stack.operands, shapes)
+    joined = b.emit(stack.op, *parts)
+    return joined if joined.shape == node.shape else None
+
+
+@rules.add
 def drop_empty_parts(b: Builder, node: Node, op: ops.Concat) -> Node | None:
     """`concat(x, [])` → `x`"""
     parts = [x for x in node.operands if x.shape[op.axis] != 0]
