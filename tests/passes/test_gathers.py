@@ -126,3 +126,12 @@ def test_weights_stay_on_the_right_of_a_product():
     compiled = lowered(program_of(b, b.transpose(b.add(b.matmul(x, weights), x), (1, 0))))
     products = [x for kernel in kernels_of(compiled) for x in within(kernel, ops.MatMul)]
     assert [x.op.plan.packed for x in products] == [F32]
+
+
+@pytest.mark.parametrize(("axis", "rank"), [(1, 2), (2, 3)])
+def test_a_flattened_stack_is_a_concat_unless_it_interleaves(axis, rank):
+    b = Builder()
+    stack = b.concat([b.unsqueeze(b.input(F32, [N, 4]), [axis]) for _ in range(3)], axis)
+    program = program_of(b, b.sum(b.mul(b.reshape(stack, (N, 12)), b.input(F32, [12])), [1]))
+    kernels = kernels_of(assert_runs_right(program, [{"n": 5}]))
+    assert [x.rank for kernel in kernels for x in within(kernel, ops.Concat)] == [rank]
