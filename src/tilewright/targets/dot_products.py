@@ -9,6 +9,8 @@ from tilewright.vector.builder import Builder
 from tilewright.vector.instructions import ProductInstruction, Shape
 from tilewright.vector.ir import Value
 
+FEWEST_SUMS = 12
+
 
 @record
 class DotProduct(ProductInstruction):
@@ -34,6 +36,11 @@ class DotProduct(ProductInstruction):
         return cls(
             I32, left, right, *sizes, mnemonic, feature, ways=ways, intrinsic=intrinsic, **more
         )
+
+    def cost(self, width: int, columns: int) -> float:
+        """A tile with too few sums waits for each one's last result."""
+        idle = max(FEWEST_SUMS / self.tile[0] - width / self.shape.n, 0)
+        return super().cost(width, columns) + idle * -(-columns // width)
 
     def emit(self, b: Builder, total: Value, left: Value, right: Value, *masks: Value) -> Value:
         return b.emit(ir.Intrinsic(self.intrinsic), [total, *in_order(left, right)], total.type)

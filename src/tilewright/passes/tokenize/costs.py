@@ -33,7 +33,7 @@ def gathers_faster_apart(
     partition: Partition, target: Target, node: Node, index: Index, lane: Size
 ) -> bool:
     """Than in a nest that needs `node` at `index`, and whose vectors run along `lane`."""
-    if not partition.has_gathers:
+    if node not in partition.after_gathers:
         return False
     own = coordinates("i", node.shape)
     apart = _cycles(partition, target, node, own, last_variable(own))

@@ -28,7 +28,8 @@ def outline(partition: Partition) -> Graph:
         return values[node]
 
     graph.inputs = [in_memory(node) for node in old.inputs]
-    bodies = {group: _members_and_copies(partition, group) for group in partition.owner.values()}
+    groups = dict.fromkeys(partition.owner.values())
+    bodies = {group: _members_and_copies(partition, group) for group in groups}
     read = {
         x for nodes in bodies.values() for node in nodes for x in node.operands if x not in nodes
     }

@@ -10,6 +10,7 @@ a node without a group has its place in the graph's order. So groups never form 
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilewright.ir import ops
 from tilewright.ir.access import only_reshapes
@@ -63,7 +64,6 @@ class Partition:
             # The graph keeps the binder of a size, and all that feeds it, even if nothing needs it.
             node.users = {user: None for user in node.users if user in self.place}
             self._note_if_generated(node)
-        self.has_gathers = any(isinstance(x.op, ops.Gather) for x in self.nodes)
         structural = filter(is_structural, self.nodes)
         self.wanted = [*graph.outputs, *(x for node in structural for x in node.operands)]
         """What the entry function itself reads or hands out."""
@@ -80,6 +80,16 @@ class Partition:
             cost = isinstance(op, ops.Pointwise) + sum(self.generated[x] for x in node.operands)
             if cost <= MOST_GENERATED:
                 self.generated[node] = cost
+
+    @cached_property
+    def after_gathers(self) -> set[Node]:
+        """Gathers, and the pointwise ops and views that follow them and have no group as yet."""
+        found = set[Node]()
+        for node in self.nodes:
+            follows = isinstance(node.op, ops.Pointwise | ops.View) and node not in self.owner
+            if isinstance(node.op, ops.Gather) or (follows and not found.isdisjoint(node.operands)):
+                found.add(node)
+        return found
 
     def store(self, node: Node) -> None:
         """Has it in memory, row after row, even if it is a view."""
