@@ -36,7 +36,7 @@ def samples() -> Iterator[tuple[Program, int]]:
         yield _program(_products), precision
     yield _program(_gguf_products), 8
     yield replace(_program(_with_state), pairs={"y0": "x0"}), FULL_PRECISION
-    for precision in (FULL_PRECISION, 16):
+    for precision in (FULL_PRECISION, 16, 8):
         yield _program(_attention), precision
 
 
