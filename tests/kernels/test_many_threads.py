@@ -79,6 +79,15 @@ def test_any_number_of_threads_gives_the_right_answer_and_the_bits_of_one(name):
         assert_close(agreed_result(models, inputs), interpret(program, inputs)["y0"], 1e-4)
 
 
+def test_a_thread_may_take_rows_of_two_blocks():
+    """There are three blocks, which do not divide among most numbers of threads."""
+    b = Builder()
+    program = program_of(b, b.matmul(b.input(F32, [400, 300]), weights(b, 300, 16)))
+    executable, inputs = lowered(program).executable, random_inputs(program)
+    result = agreed_result([Model(executable, threads) for threads in range(1, 12)], inputs)
+    assert_close(result, interpret(program, inputs)["y0"], 1e-4)
+
+
 def test_packed_weights_round_alike_however_few_rows_a_thread_gets():
     rng = np.random.default_rng(0)
     packed, scales = rng.integers(0, 256, (96, 8, 16), np.uint8), rng.random((96, 8), np.float32)

@@ -8,8 +8,9 @@ laid end to end, and that line is cut into equal *shares*, between two rows of a
     shares   │  thread 0  │  thread 1  │  thread 2  │  thread 3 │
 
 A task is one cell of a share, or the part of it that the share has. A share that crosses
-from one cell to the next fetches the panels of both, so where that does not pay, each cell is cut
-among the same number of threads, and any others stay idle.
+from one cell to the next fetches the panels of both. Where that does not pay, the blocks of rows
+are forgotten: each *column*, which is all the rows of one item and one group, is cut among the same
+number of threads, and any others stay idle.
 """
 
 from __future__ import annotations
@@ -90,10 +91,10 @@ class Grid:
     ) -> tuple[Grid, Size]:
         """With the number of tasks."""
         granule = instruction.granule
-        lines, rows = cuts.items * cuts.groups.count, cuts.rows
-        most = lines * (rows.total // max(FEWEST_ROWS, granule))
+        columns, rows = cuts.items * cuts.groups.count, cuts.rows
+        most = columns * (rows.total // max(FEWEST_ROWS, granule))
         shares = maximum(minimum(team_for(cycles), most), 1)
-        tasks = round_up(lines * rows.count, shares)
+        tasks = round_up(columns * rows.count, shares)
         axes = (Axis.of(keep, x, x.count) for x in (rows, cuts.groups))
         sizes = map(keep.size, (shares, tasks, granule))
         return Grid(keep.size(cuts.items), next(axes), next(axes), *sizes), tasks
@@ -109,7 +110,7 @@ class Grid:
             lambda: b.branch(
                 self._is_worth_crossing(b, cells, _pinned(b, shares)),
                 lambda: self._part_of_share(b, task, _pinned(b, shares)),
-                lambda: self._part_of_cell(b, task, cells, _pinned(b, shares)),
+                lambda: self._part_of_column(b, task, cells, _pinned(b, shares)),
             ),
             lambda: [task, b.constant(0), b.min(task, cells - 1), whole],
         )
@@ -118,7 +119,7 @@ class Grid:
             item = line / rows
             start, count = self.rows.span(b, line - item * rows)
             low = b.select(cell > first, 0, top)
-            high = b.min(b.select(cell < last, count, bottom), count)
+            high = b.min(b.select(cell < last, count, bottom), b.size(self.rows.total) - start)
             with b.when(low < high):
                 panels = self.groups.span(b, cell - line * groups)
                 yield Cell(item, (start + low, high - low), panels)
@@ -129,16 +130,22 @@ class Grid:
 
     def _is_worth_crossing(self, b: SizeBuilder, cells: Value, shares: Value) -> Value:
         """Whether shares that cross between cells are shorter than the longest that does not."""
-        rows, panels = (b.size(minimum(x.size, x.total)) for x in (self.rows, self.groups))
-        return b.size(self.items * self._item_weight()) * (shares / cells) < rows * panels * shares
+        each = b.max(shares / b.size(self.items * self.groups.count), 1)
+        rows = (b.size(self.rows.total) + each - 1) / each
+        longest = rows * b.size(minimum(self.groups.size, self.groups.total))
+        return (cells > shares) | (b.size(self.items * self._item_weight()) < longest * shares)
 
-    def _part_of_cell(self, b: SizeBuilder, task: Value, cells: Value, shares: Value) -> Values:
-        """As `_part_of_share`, where each cell has the same number of shares."""
-        each, granule = shares / cells, b.size(self.granule)
-        cell = task / each
-        block = b.arith("rem", cell / b.size(self.groups.count), b.size(self.rows.count))
-        granules = (self.rows.span(b, block)[1] - 1) / granule + 1
-        top, bottom = (granules * (task - cell * each + n) / each * granule for n in (0, 1))
+    def _part_of_column(self, b: SizeBuilder, task: Value, cells: Value, shares: Value) -> Values:
+        """As `_part_of_share`, with rows that count from the column's first cell.
+
+        There are no fewer shares than cells, so none has more rows than a block.
+        """
+        groups, granule = b.size(self.groups.count), b.size(self.granule)
+        each = shares / (b.size(self.items) * groups)
+        column = task / each
+        cell = column + column / groups * groups * (b.size(self.rows.count) - 1)
+        granules = (b.size(self.rows.total) + granule - 1) / _pinned(b, granule)
+        top, bottom = (granules * (task - column * each + n) / each * granule for n in (0, 1))
         return [cell, top, b.min(cell, cells - 1), bottom]
 
     def _part_of_share(self, b: SizeBuilder, task: Value, shares: Value) -> Values:
@@ -150,7 +157,8 @@ class Grid:
         count = last - first + b.min(bottom, 1)
         start, stop = (first + count * n / each for n in (turn, turn + 1))
         top = b.select(start > first, 0, top)
-        return [start, top, stop - 1, b.select(stop > last, bottom, b.size(self.rows.size))]
+        whole = b.size(self.rows.size)
+        return [start, top, stop - 1, b.select(stop > last, b.min(bottom, whole), whole)]
 
     def _locate(self, b: SizeBuilder, share: Value, shares: Value) -> tuple[Value, Value]:
         """The cell and the row at which a share starts."""
