@@ -247,3 +247,35 @@ def test_random_graphs(seed):
     first = index()
     second = rng.choice([[], [f"y1[{first}]"], [f"y1[{index()}]"]])
     lifted(sliced(build, f"y0[{first}]", *second))
+
+
+def split_convolution(spans, window=1, groups=1):
+    """Channels first, as ONNX has them, with a bias and an activation."""
+    b = Builder()
+    x = b.transpose(b.input(F32, [BATCH, 8, N]), [0, 2, 1])
+    conv = composites.Conv((1,), (1,), (0,), (0,), groups, F32)
+    y = b.transpose(b.emit(conv, x, weights(b, window, 8 // groups, 256)), [0, 2, 1])
+    y = b.apply(fn.TANH, b.add(y, weights(b, 256, 1)))
+    return program_of(b, *(b.slice(y, 1, start, length) for start, length in spans))
+
+
+@pytest.mark.parametrize(
+    ("spans", "options", "expected"),
+    [
+        ([(0, 128), (128, 128)], {}, [128, 128]),
+        ([(192, 64), (0, 80), (80, 112)], {}, [64, 80, 112]),
+        ([(0, 136), (128, 128)], {}, [256]),  # They overlap.
+        ([(0, 208), (208, 48)], {}, [256]),
+        ([(0, 128), (128, 128)], {"window": 3}, [256]),
+        ([(0, 128), (128, 128)], {"groups": 2}, [256]),
+    ],
+)
+def test_a_1x1_convolution_is_split_like_its_channels(spans, options, expected):
+    program = split_convolution(spans, **options)
+    inputs = random_inputs(program, **SIZES)
+    before = interpret(program, inputs, wide=True)
+    run_passes(program, CONTEXT, ["simplify", "slices"])
+    verify(program.graph)
+    for name, actual in interpret(program, inputs, wide=True).items():
+        assert_close(actual, before[name], 1e-6)
+    assert sorted(shape[-1] for name, shape in work(program) if name == "conv") == expected

@@ -3,6 +3,8 @@
 A node is narrowed only if all of its users are slices that lie within one cut, and the narrow node
 then replaces it. So no work is ever done twice. Users come first, which lets the two paths of a
 residual bring their slices to the node that they share before that is looked at.
+
+The channels of a 1 × 1 convolution are also cut where slices divide them up.
 """
 
 from tilewright.ir.graph import Graph

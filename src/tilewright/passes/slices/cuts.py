@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from tilewright.ir import ops
@@ -142,6 +143,17 @@ def shared_cuts(users: Iterable[Node]) -> Iterator[Cut]:
             cover = _cover(list(dict.fromkeys(cuts[axis] for cuts in made)))
             if cover and cover.saves_work:
                 yield cover
+
+
+def separate_cuts(users: Iterable[Node]) -> list[Cut]:
+    """The cut of each user, if they take fixed stretches of one axis that do not overlap."""
+    made = [list(cuts_of(user).values()) for user in users]
+    cuts = [own[0] for own in made if len(own) == 1 and own[0].is_plain and own[0].step == 1]
+    if len(cuts) < len(made) or not all(is_static((x.start, x.length)) for x in cuts):
+        return []
+    pairs = pairwise(sorted(cuts, key=lambda cut: estimate(cut.start)))
+    are_apart = all(x.axis == y.axis and known_le(x.start + x.length, y.start) for x, y in pairs)
+    return cuts if are_apart else []
 
 
 def _cover(cuts: Sequence[Cut]) -> Cut | None:

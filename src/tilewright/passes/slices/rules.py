@@ -9,12 +9,23 @@ from typing import TypeAlias
 
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
+from tilewright.ir.composites import Conv
 from tilewright.ir.graph import Node, Op
-from tilewright.ir.sizes import product
-from tilewright.passes.slices.cuts import Cut, cuts_of, narrowed, selected, shared_cuts
+from tilewright.ir.sizes import known_le, product
+from tilewright.passes.slices.cuts import (
+    Cut,
+    cuts_of,
+    narrowed,
+    selected,
+    separate_cuts,
+    shared_cuts,
+)
 from tilewright.rewrite.driver import Proposal, Root, Rule
 
 Narrowing: TypeAlias = Callable[[Builder, Node, Root, Cut], Node | None]
+
+MOST_PARTS, FEWEST_CHANNELS = 4, 64
+"""More parts would not share one launch, and narrower ones would slow the microkernel."""
 
 
 class SliceRule(Rule):
@@ -40,6 +51,39 @@ class SliceRule(Rule):
         return None
 
 
+class SplitRule(Rule):
+    """Computes apart the groups of channels that a 1 × 1 convolution's result is split into.
+
+    They are then siblings in one launch. Each has its own epilogue and its own place in memory,
+    which saves the launches that would copy or add it.
+    """
+
+    def propose(self, b: Builder, node: Node) -> Proposal | None:
+        if not 1 < len(node.users) <= MOST_PARTS or b.graph.is_output(node):
+            return None
+        cuts = separate_cuts(users := list(node.users))
+        # The last part moves as any lone slice does, so it must save work.
+        are_fit = cuts and all(known_le(FEWEST_CHANNELS, x.length) and x.saves_work for x in cuts)
+        if not (are_fit and _is_channels_of_1x1(node, cuts[0].axis)):
+            return None
+        result = self.rewrite(b, node, node.op, cuts[0])
+        return Proposal(users[0], result) if result else None
+
+
+def _is_channels_of_1x1(node: Node, axis: int) -> bool:
+    """Whether the axis is such a convolution's outputs, after an epilogue that only slices read."""
+    while isinstance(node.op, ops.Pointwise | ops.Transpose) and (axes := node.axis_map()):
+        along = {(node.operands[i], own) for i, own in axes.parallel(axis).items()}
+        computed = [x for x in along if not isinstance(x[0].op, ops.Constant | ops.Broadcast)]
+        if len(computed) != 1 or not all(x is node or cuts_of(x) for x in computed[0][0].users):
+            return False
+        ((node, axis),) = computed
+    if not isinstance(node.op, Conv):
+        return False
+    window = node.operands[1].shape[:-2]
+    return axis == node.rank - 1 and node.op.groups == 1 and product(window) == 1
+
+
 RULES: list[Rule] = []
 
 
@@ -62,6 +106,9 @@ def slice_before_op(b: Builder, node: Node, op: Op, cut: Cut) -> Node | None:
     if isinstance(op, ops.Broadcast):
         op = ops.Broadcast(cut.applied_to(op.shape), op.axes)
     return b.emit(op, *operands)
+
+
+RULES.insert(0, SplitRule(slice_before_op))  # Before two of three parts move on as one.
 
 
 @rule
