@@ -26,9 +26,9 @@ def test_text(schedule):
         "schedule(input0: f32[n, 8], input1: f32[8, 8]):",
         "  reserve slot0: 32*n bytes",
         "  reserve slot1: 32*n bytes",
+        "  allocate output0: 32*n bytes",
         "  launch matmul(input0: f32[n, 8], input1: f32[8, 8]) -> slot0: f32[n, 8]",
         "  launch matmul(slot0: f32[n, 8], input1: f32[8, 8]) -> slot1: f32[n, 8]",
-        "  allocate output0: 32*n bytes",
         "  launch matmul(slot1: f32[n, 8], input1: f32[8, 8]) -> output0: f32[n, 8]",
         "  return output0",
     ]

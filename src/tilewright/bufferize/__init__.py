@@ -173,7 +173,10 @@ class _Planner:
         after: defaultdict[int, list[Step]] = defaultdict(list)
         for buffer, life in lives.items():
             if not isinstance(buffer.home, s.InWorkspace) and buffer not in handed:
-                before[life.first].append(s.Allocate(buffer))
+                # An output follows the workspace, while the allocator is still in the cache.
+                is_known = self.graph.binders.keys().isdisjoint(symbols_in([buffer.nbytes]))
+                is_early = is_known and isinstance(buffer.home, s.InOutput)
+                before[0 if is_early else life.first].append(s.Allocate(buffer))
             if isinstance(buffer.home, s.InBlock):
                 after[life.last].append(s.Release(buffer))
         checks = self._checks_by_time()

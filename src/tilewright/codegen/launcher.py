@@ -1,19 +1,20 @@
 """Launches kernels from tables, so that each costs the entry one call and not a hundred stores.
 
-The entry puts each value that a launch needs into a numbered *cell*, once. A table is a count and
-then a pair for each word: a cell, and a number to add to it. They have 32 bits each, as a table is
-seldom in cache. A negative cell is a constant's place in the table of weights. Each launch has a
-table of its operands, which fills the first cells, and shares one of its arguments with the layers
-that are like it.
+The entry puts each value that a launch needs into a numbered *cell*, once. Each word is a fixed
+number, to which a few add a cell. A table has the counts of both, the numbers, and then each such
+word's position and cell. They take 32 bits each, as a table is seldom in cache. A negative cell is
+a constant's place in the table of weights. Each launch has a table of its operands, which fills the
+first cells, and shares one of its arguments with the layers that are like it.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tilewright.bufferize import schedule
 from tilewright.codegen.context import RunContext
-from tilewright.ir.dtypes import I64
+from tilewright.ir.dtypes import I32, I64
 from tilewright.ir.origins import Origins
 from tilewright.ir.sizes import Expr
 from tilewright.kernels.blocks import THREADS, team_for
@@ -32,6 +33,9 @@ SHORT_LIMIT = 1 << 31
 
 _ZERO, _NUMBER, _SCRATCH, _FIRST_OPERAND = range(4)
 """The first cells."""
+
+_AT_ONCE = 8
+"""A table's numbers are copied so many at a time."""
 
 _AMOUNTS = 5
 """Before the arguments come the tasks, second tasks, rounds, cycles and the results' elements."""
@@ -60,12 +64,8 @@ class Start(Routine):
         def word(address: Value, number: Value | int, type: Type = INDEX) -> Value:
             return b.load(type, b.offset(address, number, I64))
 
-        for to, source in (b.offset(cells, _NUMBER, I64), operands), (words, table):
-            with b.loop(0, word(source, 0)) as i:
-                pair = word(source, i + 1)
-                cell, added = pair >> 32, pair << 32 >> 32
-                places = b.offset(weights, ~cell, I64), b.offset(cells, cell, I64)
-                b.store(b.load(INDEX, b.select(cell < 0, *places)) + added, b.offset(to, i, I64))
+        _fill(b, b.offset(cells, _NUMBER, I64), operands, weights, cells)
+        _fill(b, words, table, weights, cells)
         tasks, second_tasks, rounds, cycles, elements = (word(words, i) for i in range(_AMOUNTS))
         given = b.offset(words, _AMOUNTS, I64)
         parallel_for = b.load(POINTER, b.offset(context, Context.parallel_for.offset))
@@ -83,6 +83,23 @@ class Start(Routine):
         with b.when(second_tasks > 0):
             run(rounds, second_tasks, cycles / SECOND_LAUNCH_SHARE)
         return b.constant(Status.OK, STATUS)
+
+
+def _fill(b: Builder, words: Value, table: Value, weights: Value, cells: Value) -> None:
+    def read(address: Value, position: Value | int, *lanes: int) -> Value:
+        return b.convert(b.load(Type(I32, lanes), b.offset(address, position, I32)), I64)
+
+    count, numbers = read(table, 0), b.offset(table, 2, I32)
+    with b.loop(0, count, _AT_ONCE) as i:
+        b.store(read(numbers, i, _AT_ONCE), b.offset(words, i, I64))
+    with b.loop(count, count + 2 * read(table, 1), 2) as i:
+        position, cell = read(numbers, i), read(numbers, i + 1)
+        place = b.select(cell < 0, b.offset(weights, ~cell, I64), b.offset(cells, cell, I64))
+        b.store(b.load(INDEX, place) + read(numbers, position), b.offset(words, position, I64))
+
+
+def _padded(words: int) -> int:
+    return words + -words % _AT_ONCE
 
 
 START = Start()
@@ -112,7 +129,7 @@ class Launcher:
         self._weights, self._cells, self._words = weights, _Room(self.b), _Room(self.b)
         self._numbers = {step: number for number, step in enumerate(launches)}
         most = max((len(step.operands) + len(step.results) for step in launches), default=0)
-        self._cells.hold(_FIRST_OPERAND + most)
+        self._cells.hold(_NUMBER + _padded(_FIRST_OPERAND - _NUMBER + most))
         self.b.store(self.b.constant(0), self._cells.address)
         self._filled: dict[Value, tuple[int, ir.Block]] = {}
         """The cell of each value, and the block in which it was stored there."""
@@ -128,7 +145,7 @@ class Launcher:
         if id(launch) not in self._arguments:
             self._arguments[id(launch)] = _arguments(launch, step)
         words = [x if isinstance(x, _Pair) else self._pair(x) for x in self._arguments[id(launch)]]
-        self._words.hold(len(words))
+        self._words.hold(_padded(len(words)))
         if fault := self.origins.index_fault(step.node):
             self.context.explain(fault.problem, [b.size(size) for size in fault.shown])
         rooms = self._cells.address, self._words.address
@@ -145,8 +162,10 @@ class Launcher:
         return _Pair(self._cell(self.b.emit(ir.AddressOf(word), [], POINTER)))
 
     def _table(self, pairs: Sequence[_Pair]) -> Value:
-        numbers = [len(pairs), *(x.cell << 32 | x.added % 2**32 for x in map(self._short, pairs))]
-        return self.b.data(struct.pack(f"<{len(numbers)}q", *numbers))
+        pairs = [*map(self._short, pairs), *[_Pair(_ZERO)] * (_padded(len(pairs)) - len(pairs))]
+        sums = [(position, x.cell) for position, x in enumerate(pairs) if x.cell != _ZERO]
+        numbers = [len(pairs), len(sums), *(x.added for x in pairs), *chain(*sums)]
+        return self.b.data(struct.pack(f"<{len(numbers)}i", *numbers))
 
     def _short(self, pair: _Pair) -> _Pair:
         """A number that takes more than 32 bits is added here, and the sum gets a cell."""
