@@ -272,6 +272,8 @@ class Graph:
     def replace(self, old: Node, new: Node) -> list[Node]:
         """Points every use of `old` at `new`, and returns the nodes whose operands changed."""
         assert old.type == new.type, f"{old} cannot become {new}"
+        if old is new:
+            return []
         changed: list[Node] = []
         replaced: dict[Node, Node] = {}
         pending, self._order = [(old, new)], None
