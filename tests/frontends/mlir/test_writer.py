@@ -17,6 +17,7 @@ from tests.frontends.mlir.support import (
     read_text,
     run_with_mlir,
 )
+from tests.native import lowered
 from tests.support import program_of, random_array
 from tilewright import InputError, UnsupportedError
 from tilewright.frontends.mlir.writer import format_mlir
@@ -223,6 +224,13 @@ def test_checks_and_shared_sizes_are_asserted():
     for sizes, problem in [((2, 3), "axis 0 of input 'x1' must be n"), ((5, 5), '"é".*too long')]:
         with pytest.raises(InputError, match=problem):
             interpreted(program, named_inputs(np.zeros(size, F32) for size in sizes))
+
+
+def test_a_narrow_product_is_refused_by_name():
+    b = Builder(sources=("dense",))
+    y = b.matmul(b.input(F32, [9, 64]), b.constant(np.eye(64), F32))
+    with pytest.raises(UnsupportedError, match=r"cannot express .*narrow \(node 'dense'\)"):
+        format_mlir(lowered(program_of(b, y), precision=8).program)
 
 
 def test_control_flow_is_refused_by_name():

@@ -68,6 +68,8 @@ def widen_product(b: Builder, node: Node, op: ops.MatMul | Conv) -> Node | None:
 
     A named op extends the sign of its operands, so unsigned ones are converted beforehand.
     """
+    if type(op) not in (ops.MatMul, Conv):  # One with a plan is refused by its name.
+        return None
     wide = _accumulator(node)
     operands = (b.cast(x, wide) if x.dtype in UNSIGNED else x for x in node.operands)
     return b.cast(b.emit(replace(op, dtype=wide), *operands), node.dtype)
