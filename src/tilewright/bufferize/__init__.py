@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from tilewright.bufferize import schedule as s
 from tilewright.bufferize.aliases import may_overwrite, parts_made_in_place, parts_of
@@ -16,8 +17,11 @@ from tilewright.ir.caches import PAGED
 from tilewright.ir.graph import Check, Graph, Node, TensorType
 from tilewright.ir.indexing import split_linear
 from tilewright.ir.layouts import Pack
-from tilewright.ir.sizes import Size, known_le, symbols_in
+from tilewright.ir.sizes import Size, Symbol, known_le, symbols_in
 from tilewright.passes.assemble import owner
+
+MANY_BUFFERS = 8
+"""Fewer do not repay a workspace of their own."""
 
 
 def bufferize(graph: Graph, weights: Weights, aliases: bool = True) -> Schedule:
@@ -168,40 +172,51 @@ class _Planner:
                     first = lives[buffer].first if buffer in lives else time
                     lives[buffer] = Life(buffer.nbytes, first, time)
         handed = {x.buffer for w in self.work if isinstance(w, s.Control) for x in w.results}
-        reserve = self._fill_workspace({x: life for x, life in lives.items() if x not in handed})
+        reserves = self._fill_workspaces({x: life for x, life in lives.items() if x not in handed})
         before: defaultdict[int, list[Step]] = defaultdict(list)
         after: defaultdict[int, list[Step]] = defaultdict(list)
         for buffer, life in lives.items():
             if not isinstance(buffer.home, s.InWorkspace) and buffer not in handed:
                 # An output follows the workspace, while the allocator is still in the cache.
-                is_known = self.graph.binders.keys().isdisjoint(symbols_in([buffer.nbytes]))
-                is_early = is_known and isinstance(buffer.home, s.InOutput)
+                is_early = isinstance(buffer.home, s.InOutput) and self._known_at(buffer.nbytes) < 0
                 before[0 if is_early else life.first].append(s.Allocate(buffer))
             if isinstance(buffer.home, s.InBlock):
                 after[life.last].append(s.Release(buffer))
         checks = self._checks_by_time()
         yield from map(s.Require, checks[-1])
-        yield reserve
+        yield reserves.pop(-1)
         for time, work in enumerate(self.work):
             yield from (*before[time], work, *map(s.Require, checks[time]), *after[time])
+            if time in reserves:
+                yield reserves[time]
 
-    def _fill_workspace(self, lives: dict[Buffer, Life]) -> s.Reserve:
-        """Moves in each buffer that stays inside, and whose size has a bound at the start."""
-        late = self.graph.binders.keys()
-        lives = {x: life._replace(nbytes=self._at_most(x.nbytes)) for x, life in lives.items()}
-        buffers = [
-            x
-            for x, life in lives.items()
-            if isinstance(x.home, s.InBlock) and late.isdisjoint(symbols_in([life.nbytes]))
-        ]
+    def _fill_workspaces(self, lives: dict[Buffer, Life]) -> dict[int, s.Reserve]:
+        """By the time after which each is reserved. They take buffers that stay inside.
+
+        The first takes those whose sizes have a bound at the start. A second takes the most that
+        become known together. No more follow, as each lasts until the schedule ends.
+        """
+        stages: defaultdict[int, dict[Buffer, Life]] = defaultdict(dict)
+        for buffer, life in lives.items():
+            if isinstance(buffer.home, s.InBlock):
+                room = self._at_most(buffer.nbytes)
+                stages[self._known_at(room)][buffer] = life._replace(nbytes=room)
+        reserves = {-1: self._fill_workspace(stages.pop(-1, {}), 0)}
+        busiest = max(stages, key=lambda time: len(stages[time]), default=-1)
+        if len(stages[busiest]) >= MANY_BUFFERS:
+            reserves[busiest] = self._fill_workspace(stages[busiest], len(reserves[-1].slots))
+        return reserves
+
+    def _fill_workspace(self, lives: dict[Buffer, Life], first_slot: int) -> s.Reserve:
         slots: defaultdict[int, dict[Size, None]] = defaultdict(dict)
         # Copies of pages are large but mostly absent, and would scatter the rest over more slots.
         rare = {x.results[0].buffer for x in self.work if isinstance(x, s.Append)}
-        for group in [x for x in buffers if x not in rare], [x for x in buffers if x in rare]:
+        for group in [x for x in lives if x not in rare], [x for x in lives if x in rare]:
             first = len(slots)
             for buffer, slot in zip(group, assign_slots([lives[x] for x in group]), strict=True):
                 room = lives[buffer].nbytes
-                buffer.home = s.InWorkspace(first + slot, None if room == buffer.nbytes else room)
+                bound = None if room == buffer.nbytes else room
+                buffer.home = s.InWorkspace(first_slot + first + slot, bound)
                 slots[first + slot][room] = None
         return s.Reserve(tuple(tuple(slots[slot]) for slot in range(len(slots))))
 
@@ -214,15 +229,19 @@ class _Planner:
                 nbytes = linear[0] + linear[1] * most
         return nbytes
 
+    @cached_property
+    def _binding_times(self) -> dict[Symbol, int]:
+        return {x: time for time, work in enumerate(self.work) for x in work.node.op.binds}
+
+    def _known_at(self, *sizes: Size) -> int:
+        """The time of the work that binds the last of their symbols. The start is -1."""
+        times = self._binding_times
+        return max((times.get(x, -1) for x in symbols_in(sizes)), default=-1) if times else -1
+
     def _checks_by_time(self) -> defaultdict[int, list[Check]]:
-        """Each check follows the work that binds the last of its sizes. The start is -1."""
-        times = {
-            symbol: time for time, work in enumerate(self.work) for symbol in work.node.op.binds
-        }
         checks: defaultdict[int, list[Check]] = defaultdict(list)
         for check in self.graph.checks:
-            late = times.keys() & check.symbols if times else ()
-            checks[max((times[x] for x in late), default=-1)].append(check)
+            checks[self._known_at(check.left, check.right, *check.shown)].append(check)
         return checks
 
 

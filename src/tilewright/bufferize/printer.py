@@ -1,6 +1,7 @@
 """The text form of a schedule."""
 
 from collections.abc import Iterable, Iterator
+from itertools import count
 
 from tilewright.bufferize import schedule as s
 from tilewright.bufferize.schedule import Buffer, Schedule, Step, Tensor
@@ -15,6 +16,7 @@ def format_schedule(schedule: Schedule) -> str:
 class _Printer:
     def __init__(self) -> None:
         self.blocks: dict[Buffer, int] = {}
+        self.slots = count()
 
     def lines(self, schedule: Schedule) -> Iterator[str]:
         yield f"schedule({self._tensors(schedule.inputs)}):"
@@ -27,8 +29,8 @@ class _Printer:
             case s.Require(check):
                 yield f"check {check.left} {'==' if check.equal else '<='} {check.right}"
             case s.Reserve(slots):
-                for slot, sizes in enumerate(slots):
-                    yield f"reserve slot{slot}: {maximum(*sizes)} bytes"
+                for sizes in slots:
+                    yield f"reserve slot{next(self.slots)}: {maximum(*sizes)} bytes"
             case s.Allocate(buffer):
                 yield f"allocate {self._home(buffer)}: {buffer.nbytes} bytes"
             case s.Release(buffer):

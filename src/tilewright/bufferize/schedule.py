@@ -92,8 +92,9 @@ class Require:
 
 @record
 class Reserve:
-    """Allocates the workspace, until the schedule ends. A slot is as large as its largest size.
+    """Allocates a workspace, until the schedule ends. A slot is as large as its largest size.
 
+    The slots of a second workspace are numbered on from those of the first.
     What kernels need for scratch is not known until they are emitted, and follows the slots.
     """
 

@@ -50,7 +50,7 @@ class _Run:
                 self._use(check.symbols)
             case s.Reserve(slots):
                 self._use(size for sizes in slots for size in sizes)
-                self.slots = [set(sizes) for sizes in slots]
+                self.slots += map(set, slots)
             case s.Allocate(buffer):
                 self._use([buffer.nbytes])
                 self.expect(buffer not in self.blocks, "allocates a block twice")

@@ -39,8 +39,8 @@ class StepEmitter:
         walk = _Walk(self, schedule, inputs)
         for step in schedule.steps:
             walk.emit(step)
-        if walk.workspace:
-            self.context.release(walk.workspace)
+        for workspace in walk.workspaces:
+            self.context.release(workspace)
         return [walk.address(x) for x in schedule.outputs]
 
 
@@ -48,9 +48,11 @@ class _Walk:
     def __init__(self, emitter: StepEmitter, schedule: Schedule, inputs: Values) -> None:
         self.emitter, self.schedule, self.inputs = emitter, schedule, inputs
         self.context, self.b = emitter.context, emitter.context.b
-        self.workspace: Value | None = None
+        self.workspaces: list[Value] = []
         self.slots: list[Value] = []
-        """The last is the kernels' scratch memory."""
+        self.scratch: dict[Size, Value] = {0: self.context.null}
+        """Where the kernels that need so many bytes have their scratch memory."""
+        self.unbound = set(schedule.binds)
         self.blocks: dict[Buffer, Value] = {}
         self.appended: dict[Buffer, Value] = {}
         """Where the results of appends lie that may or may not be in their own buffers."""
@@ -76,6 +78,8 @@ class _Walk:
 
     def emit(self, step: Step) -> None:
         b, context = self.b, self.context
+        if isinstance(step, s.Work):
+            self.unbound.difference_update(step.node.op.binds)
         if isinstance(step, s.RunKernel):
             self._launch(step)
             return
@@ -89,7 +93,7 @@ class _Walk:
                 problem = self.emitter.origins.problem(check)
                 context.refuse_if(failed, problem, [b.size(x) for x in check.shown], check.guard)
             case s.Reserve(slots):
-                self._reserve([*slots, self._scratch_sizes()])
+                self._reserve(slots, self._scratch_sizes())
             case s.Allocate(buffer):
                 self.blocks[buffer] = context.allocate(context.checked_bytes(buffer.nbytes))
             case s.Release(buffer):
@@ -112,15 +116,14 @@ class _Walk:
         launch = self.emitter.launcher.launches[step]
         return launch.scratch * THREADS + launch.shared
 
-    def _is_early(self, size: Size) -> bool:
-        return self.schedule.binds.isdisjoint(symbols_in([size]))
-
     def _scratch_sizes(self) -> list[Size]:
+        """Those that are known by now, and have no room yet."""
         sizes = (self._scratch(x) for x in self.schedule.steps if isinstance(x, s.RunKernel))
-        return [size for size in dict.fromkeys(sizes) if size != 0 and self._is_early(size)]
+        waiting = (size for size in dict.fromkeys(sizes) if size not in self.scratch)
+        return [size for size in waiting if self.unbound.isdisjoint(symbols_in([size]))]
 
-    def _reserve(self, slots: Sequence[Sequence[Size]]) -> None:
-        if not any(slots):
+    def _reserve(self, buffers: Sequence[Sequence[Size]], scratch: Sequence[Size]) -> None:
+        if not any(slots := [*buffers, scratch]):
             return
         b = self.b
         distinct = dict.fromkeys(size for sizes in slots for size in sizes)
@@ -129,8 +132,10 @@ class _Walk:
         for sizes in filter(None, slots):
             largest = reduce(b.max, [checked[size] for size in sizes])
             offsets.append(offsets[-1] + (largest + (ALIGNMENT - 1) & -ALIGNMENT))
-        self.workspace = self.context.allocate(offsets[-1])
-        self.slots = [b.offset(self.workspace, offset) for offset in offsets[: len(slots)]]
+        self.workspaces.append(workspace := self.context.allocate(offsets[-1]))
+        *homes, rest = (b.offset(workspace, offset) for offset in offsets[: len(slots)])
+        self.slots += homes
+        self.scratch |= dict.fromkeys(scratch, rest)
 
     def _launch(self, step: s.RunKernel) -> None:
         addresses = [
@@ -140,8 +145,8 @@ class _Walk:
             for x in (*step.operands, *step.results)
         ]
         context, launcher, nbytes = self.context, self.emitter.launcher, self._scratch(step)
-        if self._is_early(nbytes):
-            launcher.launch(step, context.null if nbytes == 0 else self.slots[-1], addresses)
+        if nbytes in self.scratch:
+            launcher.launch(step, self.scratch[nbytes], addresses)
         else:
             scratch = context.allocate(context.checked_bytes(nbytes))
             launcher.launch(step, scratch, addresses)
