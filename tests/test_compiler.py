@@ -16,7 +16,7 @@ from tests.onnx_models import attention_model
     ("options", "cause"),
     [
         ({"target": "sparc"}, "unknown target 'sparc'"),
-        ({"target": None}, "unknown target 'None'"),
+        ({"target": None}, "a name or a list of names, not None"),
         ({"target": "x86-64-avx2+dotprod"}, r"x86-64-avx2 takes \+avxvnni"),
         ({"target": "aarch64-sme-windows"}, "not supported on windows"),
         ({"threads": 0}, "threads"),

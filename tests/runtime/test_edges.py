@@ -43,6 +43,7 @@ def test_strings_lists_and_dicts_cross_both_ways_and_survive_saving(tmp_path):
         assert results["c"] == {"cat": 1.5, "owl": 2.0}
         for actual, expected in zip(results["b"], arrays, strict=True):
             np.testing.assert_array_equal(actual, expected, strict=True)
-    for name, value, wanted in ("a", [1], "strings"), ("b", 1.0, "a list"), ("c", [], "a dict"):
+    wrong = ("a", np.ones(1), "strings"), ("b", 1.0, "a list"), ("c", [], "a dict")
+    for name, value, wanted in wrong:
         with pytest.raises(tw.InputError, match=f"input '{name}' must be {wanted}"):
             model.run({"a": [], "b": [], "c": {}, name: value})
