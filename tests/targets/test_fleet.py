@@ -14,9 +14,10 @@ from tests.shipping.tools import output_of, require
 from tests.support import assert_close
 from tilewright.cli import app
 from tilewright.ir.dtypes import F32
+from tilewright.plans.products import Plan
 from tilewright.runtime import cpu
 from tilewright.targets import find_target
-from tilewright.targets.fleet import find_fleet, runs_here, shared_width
+from tilewright.targets.fleet import find_fleet, runs_here
 
 WIDE, NARROW = BOTH = ["x86-64-avx512", "x86-64-avx2"]
 
@@ -53,7 +54,8 @@ def without(monkeypatch):
 )
 def test_targets_agree_on_a_width_unless_it_pads_too_much(names, columns, widths):
     fleet = find_fleet(names)
-    assert [shared_width(fleet, x.product(F32, F32, F32), columns) for x in fleet] == widths
+    plans = [Plan.of(x.product(F32, F32, F32), columns, F32) for x in fleet]
+    assert [x.shared_by(fleet, columns).width for x in plans] == widths
 
 
 @on_x86

@@ -9,6 +9,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Softmax
 from tilewright.ir.dtypes import F32, I8, I32, U8
 from tilewright.ir.sizes import Symbol
+from tilewright.passes.narrow.formats import format_for_floats
 from tilewright.plans.products import Plan
 from tilewright.targets import find_target
 
@@ -44,3 +45,13 @@ def test_attention_of_many_queries():
     q, k, v = (b.input(F32, [2, n, 8]) for n in (197, 130, 130))
     weights = b.emit(Softmax((2,)), b.matmul(q, b.move_axis(k, 1, 2)))
     assert kinds_of(assert_runs_right(program_of(b, b.matmul(weights, v)))) == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "tile"), [(8, (6, 64)), (6, (8, 32)), (5, (8, 32)), (4, (8, 48))]
+)
+def test_weights_that_are_decoded_leave_registers_for_that(precision, tile):
+    target = find_target("x86-64-avx512+avx512vnni")
+    format = format_for_floats(target, precision, 512)
+    plan = Plan.scaled(target, format, 256, 512).shared_by((target,), 256)
+    assert plan.instruction.tile == tile and plan.width <= tile[1]

@@ -65,7 +65,10 @@ def test_the_demo_and_the_version():
 
 @pytest.mark.parametrize(
     "tests",
-    ["tests/runtime tests/cache", "tests/kernels --ignore tests/kernels/test_winograd.py"],
+    [
+        "tests/runtime tests/cache --ignore tests/runtime/test_run_streams.py",  # It needs gguf.
+        "tests/kernels --ignore-glob *winograd.py --ignore-glob *precision.py",
+    ],
     ids=["runtime", "kernels"],
 )
 def test_the_offline_tests(tests):

@@ -11,11 +11,11 @@ from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.narrowing import decode_left
 from tilewright.ir.graph import TensorType, expect
 from tilewright.ir.ops import MatMul
-from tilewright.ir.sizes import Size, known_le
+from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
 from tilewright.targets.fleet import Fleet, shared_width
-from tilewright.targets.tiles import tiled_for, tiled_for_blocks
+from tilewright.targets.tiles import tiled_for, tiled_for_format
 
 MOST_ROWS = 144
 MOST_WORDS = 400
@@ -47,10 +47,8 @@ class Plan:
 
     @staticmethod
     def scaled(target: Target, format: NumberFormat, columns: Size, depth: Size) -> Plan:
-        instruction = target.product_for(format)
-        if format.steps_per_word == 1 and not known_le(depth, format.block):
-            instruction = tiled_for_blocks(instruction, format.block // format.ways)
-        plan = replace(Plan.of(instruction, columns, U32), format=format)
+        instruction = tiled_for_format(target.product_for(format), format, columns, depth)
+        plan = Plan(instruction, instruction.panel_width(columns), U32, format)
         return replace(plan, depth=max(MOST_WORDS // plan.left_step, 1))
 
     def shared_by(self, fleet: Fleet, columns: int) -> Plan:

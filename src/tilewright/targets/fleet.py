@@ -39,7 +39,7 @@ def preferred(fleet: Fleet) -> Target:
 
 def shared_width(fleet: Fleet, instruction: ProductInstruction, columns: int) -> int:
     """The width of panels of weights. Targets whose panels hold the same words agree on it."""
-    layout, instruction = _layout(instruction), tiled_for(instruction, columns)
+    layout = _layout(instruction)
     alike = (
         [x for x in (*t.instructions, t.multiply_add(F32)) if _layout(x) == layout] for t in fleet
     )

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tilewright.ir.sizes import Size
+from tilewright.ir.formats import NumberFormat
+from tilewright.ir.sizes import Size, known_le
 from tilewright.targets.dot_products import DotProduct
 from tilewright.vector.instructions import ProductInstruction
 
@@ -12,7 +13,10 @@ WIDE_ROW = 4
 FEWEST_ROWS = 6
 """With fewer, B streams from the second-level cache faster than that can give it."""
 
+NARROW_ROW = 2
+
 FEW_STEPS = 8
+"""Adding a block's sums to totals in memory takes as long as about four steps."""
 
 LEAST_GAIN = 1.03
 """Where both tiles divide the columns, the usual one measures faster than its cost says."""
@@ -33,13 +37,20 @@ def tiled_for(instruction: ProductInstruction, columns: Size) -> ProductInstruct
     return wide if wide_cost * LEAST_GAIN < usual_cost else instruction
 
 
-def tiled_for_blocks(instruction: ProductInstruction, steps: int) -> ProductInstruction:
-    """With half of the registers left for the totals, if a block takes so few `steps`.
-
-    Otherwise each block's sums are added to totals in memory, which takes as long as four steps.
-    """
+def tiled_for_format(
+    instruction: ProductInstruction, format: NumberFormat, columns: Size, depth: Size
+) -> ProductInstruction:
+    """The same for a scaled product, which may need registers for more than its sums."""
     (rows, widest), lanes = instruction.tile, instruction.shape.n
-    height = rows * widest // (WIDE_ROW * lanes)
-    if type(instruction) is not DotProduct or height < FEWEST_ROWS or steps > FEW_STEPS:
-        return instruction
-    return replace(instruction, tile=(height, WIDE_ROW // 2 * lanes))
+    if not isinstance(instruction, DotProduct) or rows <= FEWEST_ROWS:
+        return tiled_for(instruction, columns)
+    if format.steps_per_word > 1:
+        # Each register of a row is decoded from several. If those spill, it takes twice as long.
+        is_simple = format.steps_per_word == 2 and not format.coding.high_bits
+        return instruction if is_simple else replace(instruction, tile=(rows, NARROW_ROW * lanes))
+    is_short = format.block // format.ways <= FEW_STEPS and not known_le(depth, format.block)
+    if is_short and type(instruction) is DotProduct:
+        # With half of the registers left for the totals, no block stores anything.
+        height = rows * widest // (2 * NARROW_ROW * lanes)
+        return replace(instruction, tile=(height, NARROW_ROW * lanes))
+    return tiled_for(instruction, columns)
