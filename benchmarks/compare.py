@@ -34,6 +34,10 @@ SETS = {
         *("convnext:1x3x224x224", "swin:1x3x224x224", "wav2vec2:1x48000"),
         *("lstm:1x64", "piper:1x100", "mask2former:1x3x384x384", "encodec:1x1x72000"),
     ],
+    "narrow": [
+        *("minilm:1x128", "bert:1x128", "whisper:1x80x3000"),
+        *("resnet50:1x3x224x224", "mobilenet:1x3x224x224", "unet:1x3x256x256"),
+    ],
     "untuned": [
         *("minilm:5x77", "bert:3x21", "distilgpt2:1x300", "resnet50:3x3x224x224"),
         *("mpnet:2x50", "distilbert:1x200", "dinov2:1x3x224x224"),
