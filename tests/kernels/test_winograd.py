@@ -1,6 +1,7 @@
 """Winograd's method changes no answer: each output depends on its own window alone."""
 
 import pickle
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.native import kernels_of, lowered
 from tilewright.ir.dtypes import F32
 from tilewright.plans.winograd import Winograd
 from tilewright.runtime.model import Model
+from tilewright.targets import find_target
 
 TILED = {name: case for name, case in CASES.items() if name.startswith("winograd")}
 TILED["a ragged panel"] = Case((1, 14, 13, 200), (3, 3, 200, 290), (1, 1))
@@ -77,10 +79,13 @@ def test_a_file_holds_the_filters_once_and_gives_the_same_bits(tmp_path, mapped)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(loaded))(x), model(x))
 
 
+@pytest.mark.skipif(len(TARGETS) == 1, reason="it needs the vectors of x86")
 def test_one_output_channel():
+    """That pays only with vectors of 16, which LLVM splits in two where it must."""
+    wide = replace(find_target("x86-64-avx512"), features=find_target("x86-64-avx2").features)
     case = Case((1, 400, 32), (7, 32, 1), (3,))
     (x, w), rng = operands(case), np.random.default_rng(1)
-    model, anchor = compiled(case, w)
+    model, anchor = compiled(case, w, wide)
     assert isinstance(anchor.op, Winograd)
     x.flat[rng.integers(0, x.size, 20)] = 1e4
     assert_each_is_within_rounding(case, model, x, w)

@@ -42,7 +42,7 @@ class Ball:
         return Ball(self.centre, self.radius + amount)
 
     def unknown_where(self, condition):
-        return self.widened(np.where(condition, np.inf, 0))
+        return Ball(self.centre, np.where(condition, np.inf, self.radius))
 
     def assert_holds(self, actual):
         assert actual.shape == self.shape
