@@ -2,6 +2,7 @@
 
 import json
 import math
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -60,7 +61,8 @@ def randomised(model):
     torch.manual_seed(0)
     for parameter in model.requires_grad_(False).eval().parameters():
         parameter.normal_(0.7 * (parameter.ndim == 1), 0.25)
-    return model, model(input_ids=torch.from_numpy(IDS)).logits.numpy()
+    exact = deepcopy(model).double()  # In f32 it would be as far from the truth as we are.
+    return model, exact(input_ids=torch.from_numpy(IDS)).logits.float().numpy()
 
 
 def as_gguf(path, case, model):
