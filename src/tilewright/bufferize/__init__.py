@@ -13,12 +13,12 @@ from tilewright.bufferize.schedule import Buffer, Schedule, Step, Tensor
 from tilewright.bufferize.slots import Life, assign_slots
 from tilewright.bufferize.weights import Weights
 from tilewright.ir import ops
+from tilewright.ir.access import before_reshapes
 from tilewright.ir.caches import PAGED
 from tilewright.ir.graph import Check, Graph, Node, TensorType
 from tilewright.ir.indexing import split_linear
 from tilewright.ir.layouts import Pack
 from tilewright.ir.sizes import Size, Symbol, known_le, symbols_in
-from tilewright.passes.assemble import owner
 
 MANY_BUFFERS = 8
 """Fewer do not repay a workspace of their own."""
@@ -64,13 +64,13 @@ class _Planner:
 
     def _whole(self, node: Node) -> Node:
         """The value that holds `node` as a reshape or as a part."""
-        node = owner(node)
+        node = before_reshapes(node)
         while node in self.parts:
             node = self.parts[node].concat
         return node
 
     def _tensor(self, node: Node) -> Tensor:
-        value = owner(node)
+        value = before_reshapes(node)
         if value not in self.tensors:
             self.tensors[value] = self._place(value)
         return self.tensors[node] if value is node else replace(self.tensors[value], type=node.type)
@@ -126,7 +126,7 @@ class _Planner:
     def _copies(self, concat: Node) -> Iterator[s.Copy]:
         whole = self._tensor(concat)
         for operand, part in zip(concat.operands, parts_of(concat), strict=True):
-            placed = self.parts.get(owner(operand))
+            placed = self.parts.get(before_reshapes(operand))
             if placed is None or (placed.concat, placed.offset) != (concat, part.offset):
                 to = Tensor(operand.type, whole.buffer, whole.offset + part.offset, part.rows)
                 yield s.Copy(concat, (self._tensor(operand),), (to,))

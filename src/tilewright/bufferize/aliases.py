@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 
 from tilewright.bufferize.schedule import Rows
 from tilewright.ir import ops
-from tilewright.ir.access import only_reshapes
+from tilewright.ir.access import before_reshapes, only_reshapes
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.sizes import Size, product
-from tilewright.passes.assemble import PartWriters, owner
+from tilewright.passes.assemble import PartWriters
 from tilewright.plans.kernels import LoopKernel
 from tilewright.records import record
 
@@ -40,9 +40,9 @@ def parts_made_in_place(graph: Graph, concats: Sequence[Node]) -> dict[Node, Par
         for position, part in enumerate(parts_of(concat)):
             operand = concat.operands[position]
             axis = writers.row_axis(concat, position, operand)
-            if axis is not None and owner(operand) not in placed:
+            if axis is not None and before_reshapes(operand) not in placed:
                 rows = part.rows and Rows(axis, part.rows.pitch)
-                placed[owner(operand)] = Part(concat, part.offset, rows)
+                placed[before_reshapes(operand)] = Part(concat, part.offset, rows)
     return placed
 
 

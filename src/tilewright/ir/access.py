@@ -107,6 +107,13 @@ def only_reshapes(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape)
 
 
+def before_reshapes(node: Node) -> Node:
+    """The value that `node` is a reshape of, or else `node` itself."""
+    while only_reshapes(node):
+        node = node.operands[0]
+    return node
+
+
 def follow(node: Node, places: Mapping[Node, Index]) -> Index | None:
     """Where the elements at `places` in its operands end up in `node`, if in one place."""
     indices = [places[x] for x in node.operands if x in places]

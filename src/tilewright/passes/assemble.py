@@ -7,7 +7,7 @@ Each other part gets a kernel of its own.
 from collections import Counter
 
 from tilewright.ir import ops
-from tilewright.ir.access import only_reshapes
+from tilewright.ir.access import before_reshapes, only_reshapes
 from tilewright.ir.builder import Builder
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.kernels import Description
@@ -28,26 +28,19 @@ def _takes_pitch(kernel: Description) -> bool:
     return kernel.has_epilogue or isinstance(kernel, LoopKernel)
 
 
-def owner(node: Node) -> Node:
-    """The value that `node` is a reshape of."""
-    while only_reshapes(node):
-        node = node.operands[0]
-    return node
-
-
 class PartWriters:
     """Says which values of a graph of kernels can be made inside a concat."""
 
     def __init__(self, graph: Graph) -> None:
         self._late = graph.binders.keys()
-        self._outputs = set(map(owner, graph.outputs))
+        self._outputs = set(map(before_reshapes, graph.outputs))
         readers = (node for node in graph.nodes() if not only_reshapes(node))
-        self._reads = Counter(owner(x) for node in readers for x in node.operands)
+        self._reads = Counter(before_reshapes(x) for node in readers for x in node.operands)
 
     def row_axis(self, concat: Node, position: int, value: Node) -> int | None:
         """The axis of `value`'s owner at which its rows start, if it can be that part."""
         assert isinstance(concat.op, ops.Concat)
-        value, axis = owner(value), concat.op.axis
+        value, axis = before_reshapes(value), concat.op.axis
         producer = value.operands[0].op if isinstance(value.op, ops.Result) else value.op
         # A size that is bound during the run may come later than the producer.
         if value in self._outputs or not self._late.isdisjoint(symbols_in(concat.shape)):
@@ -70,12 +63,13 @@ def assemble_concats(graph: Graph, context: Context) -> None:
         made = {
             position: value
             for position, value in _stored_parts(node, concat).items()
-            if owner(value) not in taken and writers.row_axis(concat, position, value) is not None
+            if before_reshapes(value) not in taken
+            and writers.row_axis(concat, position, value) is not None
         }
         saved = sum(estimate(value.type.nbytes) for value in made.values())
         further_launches = len(concat.operands) - len(made) - 1
         if made and saved >= further_launches * BYTES_PER_LAUNCH:
-            taken.update(map(owner, made.values()))
+            taken.update(map(before_reshapes, made.values()))
             _take_out(graph, node, concat, made)
     graph.sweep()
 
@@ -84,7 +78,7 @@ def _concat_of(node: Node) -> Node | None:
     """The concat that is a kernel's only result, if its parts are worth writing apart."""
     if not isinstance(node.op, ops.Kernel) or len(node.op.body.outputs) > 1:
         return None
-    concat = owner(node.op.body.outputs[0])
+    concat = before_reshapes(node.op.body.outputs[0])
     if not isinstance(concat.op, ops.Concat) or not isinstance(node.op.description, LoopKernel):
         return None
     axis = concat.op.axis
@@ -100,10 +94,17 @@ def _stored_parts(node: Node, concat: Node) -> dict[int, Node]:
     outer = dict(zip(body.inputs, node.operands, strict=True))
     readers = (x for x in body.nodes() if not only_reshapes(x))
     reads = Counter(
-        owner(outer[owner(y)]) for x in readers for y in x.operands if owner(y) in outer
+        before_reshapes(outer[before_reshapes(y)])
+        for x in readers
+        for y in x.operands
+        if before_reshapes(y) in outer
     )
-    parts = {i: outer[owner(x)] for i, x in enumerate(concat.operands) if owner(x) in outer}
-    return {position: x for position, x in parts.items() if reads[owner(x)] == 1}
+    parts = {
+        i: outer[before_reshapes(x)]
+        for i, x in enumerate(concat.operands)
+        if before_reshapes(x) in outer
+    }
+    return {position: x for position, x in parts.items() if reads[before_reshapes(x)] == 1}
 
 
 def _take_out(graph: Graph, node: Node, concat: Node, made: dict[int, Node]) -> None:

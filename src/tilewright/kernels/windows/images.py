@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from tilewright.ir import ops
-from tilewright.ir.access import only_reshapes, through_views
+from tilewright.ir.access import before_reshapes, through_views
 from tilewright.ir.dtypes import F32, I64, U64, DType, working_type
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.graph import Node
@@ -30,12 +30,6 @@ def without_padding(node: Node) -> Node:
 def dense_input(node: Node) -> Node | None:
     """The input that holds its elements in row-major order. Indices may then overrun an axis."""
     return stored if isinstance((stored := before_reshapes(node)).op, ops.Input) else None
-
-
-def before_reshapes(node: Node) -> Node:
-    while only_reshapes(node):
-        node = node.operands[0]
-    return node
 
 
 def table_line(pixels: Size) -> Size:

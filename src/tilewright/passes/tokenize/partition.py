@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.ir import ops
-from tilewright.ir.access import only_reshapes
+from tilewright.ir.access import before_reshapes
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.kernels import Description
 from tilewright.ir.layouts import Pack
@@ -46,12 +46,6 @@ def is_structural(node: Node) -> bool:
     return isinstance(node.op, ops.BindSize | ops.MultiResult | ops.Result)
 
 
-def _without_reshapes(node: Node) -> Node:
-    while only_reshapes(node):
-        node = node.operands[0]
-    return node
-
-
 class Partition:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -67,7 +61,7 @@ class Partition:
         structural = filter(is_structural, self.nodes)
         self.wanted = [*graph.outputs, *(x for node in structural for x in node.operands)]
         """What the entry function itself reads or hands out."""
-        self.needed_in_memory = set(map(_without_reshapes, self.wanted))
+        self.needed_in_memory = set(map(before_reshapes, self.wanted))
 
     def _note_if_generated(self, node: Node) -> None:
         op = node.op
@@ -93,7 +87,7 @@ class Partition:
 
     def store(self, node: Node) -> None:
         """Has it in memory, row after row, even if it is a view."""
-        self.needed_in_memory.add(_without_reshapes(node))
+        self.needed_in_memory.add(before_reshapes(node))
 
     def is_free(self, node: Node) -> bool:
         if node in self.owner or is_stored(node):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.ir import ops
-from tilewright.ir.access import follow, only_reshapes
+from tilewright.ir.access import before_reshapes, follow, only_reshapes
 from tilewright.ir.caches import scaled_parts
 from tilewright.ir.composites import Attention
 from tilewright.ir.graph import Node, Op
@@ -92,9 +92,7 @@ def store_images(partition: Partition) -> None:
         x = x.operands[0] if isinstance(x.op, ops.Windows) else x
         images.append(x.operands[0] if isinstance(x.op, ops.Pad) and x in partition.owner else x)
     while image := next((x for x in images if not _has_whole_pixels(partition, x)), None):
-        while only_reshapes(image):
-            (image,) = image.operands
-        partition.needed_in_memory.add(image)
+        partition.needed_in_memory.add(before_reshapes(image))
 
 
 def _has_whole_pixels(partition: Partition, node: Node) -> bool:
