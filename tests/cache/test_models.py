@@ -98,6 +98,18 @@ def test_the_least_recently_used_entries_go_and_nothing_else(folder, monkeypatch
     assert mine.exists() and not abandoned.exists()
 
 
+def test_small_writes_share_a_scan_of_the_folder(folder, monkeypatch):
+    monkeypatch.setattr(store, "SIZE_LIMIT", 1000)
+    monkeypatch.setattr(store, "_SCAN_INTERVAL", 250)
+    cache, foreign = store.Store.open(), folder / ("0" * 64 + ".unit")
+    cache.write({"1" * 64 + ".unit": [bytes(100)]})
+    foreign.write_bytes(bytes(1000))
+    cache.write({"2" * 64 + ".unit": [bytes(100)]})
+    assert foreign.exists()
+    cache.write({"3" * 64 + ".unit": [bytes(100)]})
+    assert not foreign.exists()
+
+
 def test_a_damaged_entry_warns_and_is_replaced(folder):
     compiles("a")
     (entry,) = folder.iterdir()

@@ -36,7 +36,12 @@ _ENTRIES = "[0-9a-f]" * 64 + ".*"
 _DEPENDENCIES = ("llvmlite", "ml_dtypes", "numpy", "onnx")
 _ABANDONED_AFTER = 3600
 
+_SCAN_INTERVAL = 16 << 20
+"""A process sees what others have added each time it has written so many bytes."""
+
 _warned: set[Path] = set()
+_usage: dict[Path, tuple[int, int]] = {}
+"""The bytes in each folder at its last scan, and those that this process has written since."""
 
 
 def entry_name(suffix: str, *material: bytes | str) -> str:
@@ -71,24 +76,38 @@ class Store:
         return None
 
     def write(self, entries: Mapping[str, Sequence[Chunk]]) -> None:
-        """Each call scans the folder to make room, so entries are best written together."""
         size = sum(len(chunk) for chunks in entries.values() for chunk in chunks)
         if entries and size <= SIZE_LIMIT:
             with _warning_of(self.folder):
-                self._evict(SIZE_LIMIT - size)
+                self._make_room(size)
                 for name, chunks in entries.items():
                     write_atomically(self.folder / name, chunks, durable=False, mode=0o644)
 
-    def _evict(self, room: int) -> None:
-        """Keeps the most recently used entries that fit. Touches no file but the cache's own."""
+    def _make_room(self, size: int) -> None:
+        """A scan of thousands of entries takes longer than a small graph does to compile."""
+        held, added = _usage.get(self.folder, (0, _SCAN_INTERVAL))
+        added += size
+        if added >= _SCAN_INTERVAL or held + added > SIZE_LIMIT:
+            held, added = self._evict(SIZE_LIMIT - size), size
+        _usage[self.folder] = held, added
+
+    def _evict(self, room: int) -> int:
+        """Keeps the most recently used entries that fit, and gives their size.
+
+        It touches no file but the cache's own.
+        """
         for status, file in self._newest_first(PARTIAL_FILES):
             if status.st_mtime < time.time() - _ABANDONED_AFTER:
                 file.unlink(missing_ok=True)
+        kept = 0
         for status, file in self._newest_first(_ENTRIES):
             room -= status.st_size
-            if room < 0:
+            if room >= 0:
+                kept += status.st_size
+            else:
                 with suppress(FileNotFoundError, PermissionError):  # Windows keeps an open file.
                     file.unlink()
+        return kept
 
     def _newest_first(self, pattern: str) -> list[tuple[os.stat_result, Path]]:
         found = []
