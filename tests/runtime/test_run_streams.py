@@ -131,6 +131,21 @@ def test_joint_products_of_several_parts_panels_and_blocks_of_k(precision):
     assert_close(results[2]["y"], (x[:, 2:5] @ a) * (x[:, 2:5] @ b), 0.05 if precision else 1e-5)
 
 
+def test_each_stream_picks_its_own_weights_from_a_stack():
+    source = parse("""(float[1, s, 32] x, float[1, 32] h) => (y, next) {
+        first = Shape<start = 1, end = 2>(x)  one = Constant<value_ints = [1]>()
+        three = Constant<value_ints = [3]>()  start = Mod(first, three)  end = Add(start, one)
+        w = Slice(stack, start, end)  y = MatMul(x, w)  next = Cos(h)
+    }""")
+    source.graph.initializer.append(numpy_helper.from_array(stack := weights(3, 32, 40), "stack"))
+    model, lengths = tw.compile(source, state={"next": "h"}), [1, 2, 3]
+    results = model.run_streams(
+        [model.stream() for _ in lengths], [features(0, n) for n in lengths]
+    )
+    for n, result in zip(lengths, results, strict=True):
+        assert_close(result["y"], X[:1, :n] @ stack[n % 3])
+
+
 def test_wrong_use_leaves_every_stream_as_it_was():
     model, other = streaming("standard"), streaming("grouped").stream()
     a, b, twin, good = model.stream(), model.stream(), model.stream(), features(0, 3)

@@ -49,10 +49,17 @@ def _join_products(graph: Graph) -> None:
         if isinstance(node.op, ops.Kernel) and type(node.op.description) is MatMulKernel:
             anchors = node.op.description.anchors
             is_image = isinstance(anchors[0].operands[0].op, Patches)  # It has rows enough.
-            if not is_image and all(
-                isinstance(x.op, Product) and x.op.plan.packed for x in anchors
-            ):
+            if not is_image and all(map(_has_fixed_weights, anchors)):
                 _change(graph, node, replace(node.op, description=JointMatMulKernel(anchors)))
+
+
+def _has_fixed_weights(product: Node) -> bool:
+    """Not so if a slice picks them from a stack, where each stream may pick its own."""
+    right = product.operands[1]
+    while isinstance(right.op, ops.View) and not isinstance(right.op, ops.Slice):
+        (right,) = right.operands
+    is_packed = isinstance(product.op, Product) and bool(product.op.plan.packed)
+    return is_packed and not isinstance(right.op, ops.Slice)
 
 
 def _read_pages(graph: Graph) -> None:

@@ -26,6 +26,16 @@ def test_mixtral(programs, freeze):
     assert sum(isinstance(x.op, ops.Loop) for x in programs[0].graph.nodes()) == 2
 
 
+@torch.no_grad()
+def test_frozen_experts_take_the_precision():
+    w, x = torch.nn.Parameter(torch.randn(3, 32, 64).bfloat16()), torch.randn(8, 64).bfloat16()
+    options = {"backend": "tilewright", "options": {"precision": 8}}
+    fast = torch.compile(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends), **options)
+    expected = torch.cat([x[:5] @ w[0].T, x[5:] @ w[2].T])
+    actual = fast(x, w, torch.tensor([5, 5, 8], dtype=torch.int32))
+    assert 4e-3 < (actual - expected).norm() / expected.norm() < 2e-2
+
+
 def test_a_grouped_product_reads_only_the_groups_that_have_rows(programs):
     x, w = torch.randn(9, 8).bfloat16(), torch.randn(4, 16, 8).bfloat16()
     w[1] = torch.nan

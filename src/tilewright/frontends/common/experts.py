@@ -33,7 +33,7 @@ def by_expert(
 
     def serve(b: Region, number: Symbol, _: list[Node]) -> Trip:
         start, end = b.read_sizes(b.slice(b.capture(limits), 0, number, 2), signed=False)
-        count = minimum(maximum(end - start, 0), tile)
+        count = minimum(maximum(end - start, 1), tile)  # So for one token it is known to be 1.
         (expert,) = b.read_sizes(b.slice(b.capture(owners), 0, start, 1), signed=False)
         y = apply(b, expert, start, count)
         return Trip([], [b.conform(b.pad(y, (0, 0), (tile - count, 0)), (tile, width))])

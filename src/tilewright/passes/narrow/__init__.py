@@ -202,7 +202,7 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     found = constant_weights(right)
     if found is None:
         return "its second operand is not a constant"
-    weights, axes = found
+    weights = found.matrices
     values, image = constant_of(weights), _Image.of(a)
     assert values is not None
     depth, columns = values.shape[-2:]
@@ -225,8 +225,7 @@ def _product(b: Builder, node: Node, context: Context, bits: int) -> Node | str:
     pack = NarrowAndPack(plan.width, format=format, runs=runs, channels=channels)
     words = b.emit(Unpack(columns), b.emit(pack, weights))
     left = image.narrowed(b, format) if image else _left(b, a, format, channels)
-    shared = b.broadcast(words, (*right.shape[:-2], *words.shape[-2:]), axes)
-    return b.emit(ScaledProduct(node.dtype, plan), left, shared)
+    return b.emit(ScaledProduct(node.dtype, plan), left, found.viewed(b, words))
 
 
 def _is_first_layer(image: _Image) -> bool:

@@ -73,7 +73,7 @@ class Bounds:
                 is_row = op.axes == (node.rank - 1,)
                 return math.sqrt(count) if is_row and isinstance(count, int) else math.inf
             case ops.MatMul() if found := constant_weights(operands[1]):
-                weights = constant_of(found[0])
+                weights = constant_of(found.matrices)
                 assert weights is not None
                 if weights.size != math.prod(weights.shape[-2:]) or not weights.size:
                     return math.inf
