@@ -4,6 +4,7 @@ from functools import cache
 
 from tilewright.ir import ops
 from tilewright.ir.algorithms.boxes import PoolBoxes
+from tilewright.ir.algorithms.elimination import Eliminate
 from tilewright.ir.algorithms.forest import Forest
 from tilewright.ir.algorithms.recurrence import Recurrence
 from tilewright.ir.algorithms.suppression import Suppress
@@ -167,6 +168,11 @@ class ScatterKernel(Description):
 class SortKernel(Description):
     around = (ops.ArgSort,)
     emitter = "algorithms.sorting:emit_sort"
+
+
+class EliminationKernel(Description):
+    around = (Eliminate,)
+    emitter = "algorithms.elimination:emit_elimination"
 
 
 class ForestKernel(Description):
