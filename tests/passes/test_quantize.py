@@ -166,3 +166,30 @@ def test_pooling_stays_in_bytes_only_if_the_parameters_agree(scale, zero):
     case = Lowered(b, stored(b, pooled, scale, zero))
     assert any(node.dtype == F32 for node in case.nodes) == ((scale, zero) != (0.0213, 7))
     assert_same_but_for_ties(case.actual, case.expected)
+
+
+@pytest.mark.parametrize("dtype", [U8, I8], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_costly_function_of_bytes_is_one_table(dtype, gated):
+    b = Builder()
+    x = real(b, b.input(dtype, (Symbol("n"), 500)), 0.05)
+    y = stored(b, b.apply(fn.SIGMOID, x), 1 / 120, 3, dtype)
+    if gated:
+        y = stored(b, b.mul(x, real(b, y, 1 / 120, 3)), 0.06, 9, dtype)
+    case = Lowered(b, y, "x86-64-avx2")
+    assert len(case.of(ops.Gather)) == 1
+    assert not case.of(ops.Elementwise)
+    np.testing.assert_array_equal(case.compiled(), case.expected)
+
+
+@pytest.mark.parametrize("kind", ["two inputs", "scales by channel", "cheap"])
+def test_what_is_no_table(kind):
+    b = Builder()
+    x = real(b, b.input(U8, (9, 40)), ramp(40) if kind == "scales by channel" else 0.02)
+    if kind == "two inputs":
+        x = b.sub(x, real(b, b.input(U8, (9, 40))))
+    case = Lowered(
+        b, stored(b, b.apply(fn.ABS if kind == "cheap" else fn.TANH, x), 0.01), "x86-64-avx2"
+    )
+    assert not case.of(ops.Gather)
+    assert_same_but_for_ties(case.actual, case.expected)

@@ -71,8 +71,12 @@ class Dequantize(_Scaled):
         return TensorType(scale.dtype, values.shape)
 
     def decompose(self, b: Builder, *operands: Node) -> Node:
-        values, scale, zero = (b.cast(x, working_type(operands[1].dtype)) for x in operands)
-        return b.cast(b.mul(b.sub(values, zero), scale), operands[1].dtype)
+        values, scale, zero = operands
+        dtype = working_type(scale.dtype)
+        # Either is exact, and integers leave the units for floats to the rest of the kernel.
+        exact = I32 if values.dtype in INTEGERS and values.dtype.itemsize < 4 else dtype
+        steps = b.cast(b.sub(b.cast(values, exact), b.cast(zero, exact)), dtype)
+        return b.cast(b.mul(steps, b.cast(scale, dtype)), scale.dtype)
 
 
 def _is_zero(node: Node) -> bool:

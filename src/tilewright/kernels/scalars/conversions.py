@@ -90,7 +90,8 @@ def _saturate(b: Builder, x: Value, dtype: DType) -> Value:
     low, high = extremes(dtype)
     # The float nearest to the highest integer may be beyond it.
     inside = np.nextafter(np.array(high + 1, x.dtype), np.array(0, x.dtype)).item()
-    clamped = b.min(b.max(b.select(b.is_nan(x), 0, x), float(low)), inside)
+    number = b.select(b.is_nan(x), 0, x) if low else x  # `max` gives its second operand for NaN.
+    clamped = b.min(b.max(number, float(low)), inside)
     whole = b.convert(
         b.convert(clamped, I32) if dtype.itemsize < 4 else clamped, working_type(dtype)
     )
