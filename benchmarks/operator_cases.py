@@ -166,6 +166,7 @@ add("LRN", one(image), size=5)
 
 add("MaxPool AveragePool LpPool", one(image), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
 add("MaxPool", one(image), "with indices", outputs=2, kernel_shape=[2, 2], strides=[2, 2])
+add("MaxPool", lambda s: [image(s, 1, 256)], "of one channel", kernel_shape=[9, 9], pads=[4] * 4)
 add("GlobalAveragePool GlobalMaxPool GlobalLpPool", one(image))
 add(
     "MaxUnpool",
@@ -224,6 +225,8 @@ add("Expand", lambda s: [real(128 * s, 1), [1, 768]])
 add("Tile", one(tokens, [2, 2]))
 for mode in ("constant", "reflect", "edge"):
     add("Pad", one(image, [0, 0, 1, 1] * 2), mode, mode=mode)
+    colours = one(lambda s: real(1, side(256, s), side(256, s), 3), [0, 4, 4, 0] * 2)
+    add("Pad", colours, f"{mode}, 3 channels last", mode=mode)
 add("DepthToSpace", one(image), blocksize=2)
 add("SpaceToDepth", lambda s: [real(1, 64, 56 * s, 56)], blocksize=2)
 add("Trilu", lambda s: [real(side(384, s), side(384, s))])

@@ -52,3 +52,7 @@ def test_colours_are_woven_together(colours, dtype):
 def test_nothing_beyond_the_input_is_read(name, dtype):
     assert_runs_right(viewed(name, dtype, N), sizes=[{"n": n} for n in (1, 16, 22, 48, 67)])
     assert_runs_right(viewed(name, dtype, 131))
+
+
+def test_the_end_of_a_row_of_any_length_is_not_gathered():
+    assert "gather" not in lowered(viewed("every third", F32, N), "x86-64-avx2-linux").llvm

@@ -11,34 +11,48 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
 
+from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.access import narrow_element, operand_indices, through_views
 from tilewright.ir.dtypes import F32, I32, DType, Scalar, working_type
+from tilewright.ir.functions import Combiner
 from tilewright.ir.graph import Node
 from tilewright.ir.indexing import Index, flatten, split_linear
 from tilewright.ir.scaled import Widen
-from tilewright.ir.sizes import Size, Symbol, bounds, known_le, substitute
+from tilewright.ir.sizes import (
+    Quotient,
+    Size,
+    Symbol,
+    bounds,
+    estimate,
+    known_le,
+    substitute,
+    terms,
+)
 from tilewright.kernels.scalars import conversions, pointwise
 from tilewright.records import record
 from tilewright.runtime.abi import Status
 from tilewright.targets import Target
 from tilewright.targets.target import WIDEST_SPAN
 from tilewright.vector.builder import Values
-from tilewright.vector.ir import STATUS, Type, Value
+from tilewright.vector.ir import STATUS, Step, Type, Value
 from tilewright.vector.symbolic import SizeBuilder
 
 Advance = Callable[[Size, Values], Values]
+
+MAIN_SHARE = 0.7
+"""A part that makes up more of a concat or a pad than this gets a path of its own."""
 
 
 @record
 class Lanes:
     """The vector that is being computed. At least one lane is active."""
 
-    variable: Size
+    variable: Symbol
     width: int
     mask: Value | None
-    leading: int | None
-    """How many lanes are active, if that is fixed and they are the first."""
+    leading: Size | None
+    """How many lanes are active, if they are the first."""
 
 
 def _carrying_nothing(visit: Callable[[Size], None]) -> Advance:
@@ -96,9 +110,8 @@ class Elements:
 
         def trip(start: Size, active: Size, carried: Values) -> Values:
             mask = None if active == width else self._first_lanes(width, b.size(active))
-            leading = active if isinstance(active, int) else None
-            lane = b.name(b.step(width), leading or width)
-            with self._using(Lanes(lane, width, mask, leading)):
+            lane = b.name(b.step(width), active if isinstance(active, int) else width)
+            with self._using(Lanes(lane, width, mask, active)):
                 following = advance(start + lane, carried)
             return list(map(partial(b.select, mask), following, carried)) if mask else following
 
@@ -142,31 +155,42 @@ class Elements:
             return b.at(address, base, dtype), Type(stored), None
         return b.at(address, base, dtype), Type(stored, (lanes.width,)), lanes.mask
 
-    def _lane_pattern(self, offset: Size) -> tuple[Size, list[int]] | None:
-        """Where the lanes read near each other, but not in a row: the lowest offset, and theirs.
+    def _lane_pattern(self, offset: Size, dtype: DType) -> tuple[Size, Size, list[int]] | None:
+        """Where the lanes read near each other, but not in a row: the lowest offset, the length of
+        the span that the active lanes read, and each lane's place in it.
 
         A shuffle of one load then replaces a gather, for repeats, reversals and short strides.
         """
         lanes = self.lanes
-        if lanes is None or not lanes.leading or not isinstance(lanes.variable, Symbol):
+        if lanes is None or not lanes.leading:
             return None
         linear = split_linear(offset, lanes.variable)
         if linear and linear[1] in (0, 1):
             return None
         first, steps = substitute(offset, {lanes.variable: 0}), []
+        most = lanes.leading if isinstance(lanes.leading, int) else lanes.width
         for lane in range(lanes.width):
-            step = substitute(offset, {lanes.variable: min(lane, lanes.leading - 1)}) - first
+            step = substitute(offset, {lanes.variable: min(lane, most - 1)}) - first
             if not isinstance(step, int) or abs(step) >= WIDEST_SPAN * lanes.width:
                 return None
             steps.append(step)
         low = min(steps)
-        return None if self.b.varies(first) else (first + low, [step - low for step in steps])
+        span: Size = max(steps) - low + 1
+        if most != lanes.leading:
+            if steps != sorted(steps) or dtype.itemsize < 4:  # Few targets can mask narrower loads.
+                return None
+            span = substitute(offset, {lanes.variable: lanes.leading - 1}) - first + 1
+        return None if self.b.varies(first) else (first + low, span, [x - low for x in steps])
 
     def load(self, address: Value, offset: Size, dtype: DType) -> Value:
-        if pattern := self._lane_pattern(offset):
-            first, lanes = pattern
-            span = Type(conversions.storage_type(dtype), (max(lanes) + 1,))
-            nearby = self.b.load(span, self.b.at(address, first, dtype))
+        if pattern := self._lane_pattern(offset, dtype):
+            first, span, lanes = pattern
+            width, mask = max(lanes) + 1, None
+            if span != width:
+                width = 1 << max(lanes).bit_length()
+                mask = self._first_lanes(width, self.b.size(span))
+            type = Type(conversions.storage_type(dtype), (width,))
+            nearby = self.b.load(type, self.b.at(address, first, dtype), mask)
             return conversions.decode(self.b, self.b.shuffle(nearby, nearby, lanes), dtype)
         place, type, mask = self._place(address, offset, dtype)
         return conversions.decode(self.b, self.b.load(type, place, mask), dtype)
@@ -179,7 +203,7 @@ class Elements:
         if value.type.shape and not type.shape:
             value = self.b.extract(value, 0)  # The simplifier has shown that one lane is active.
         value = self.b.splat(conversions.encode(self.b, value, dtype), type)
-        if mask and self.lanes and self.lanes.leading and not place.type.shape:
+        if mask and self.lanes and isinstance(self.lanes.leading, int) and not place.type.shape:
             # A few narrow stores beat a masked one, by far on AMD's cores.
             value, mask = self.b.shuffle(value, value, range(self.lanes.leading)), None
         self.b.store(value, place, mask)
@@ -232,20 +256,41 @@ class Elements:
 
     def _piece(self, node: Node, index: Index) -> Value:
         """Reads whichever operand of a concat or a pad holds the element."""
-        parts = operand_indices(node, index)
-        result = self.b.constant(0, Type(working_type(node.dtype)))
-        if isinstance(node.op, ops.Pad):
-            result = self.value(parts.pop()[0], ())
-        for part, inner in parts:
-            assert inner is not None
-            margins = []
-            for position, outer, size, total in zip(
-                inner, index, part.shape, node.shape, strict=True
-            ):
-                margins += [position] if position != outer else []
-                margins += [size - 1 - position] if outer - position + size != total else []
-            result = self._where(margins, partial(self.value, part, inner), result)
-        return result
+        b, parts = self.b, operand_indices(node, index)
+        fill = parts.pop()[0] if isinstance(node.op, ops.Pad) else None
+
+        def margins(part: Node, inner: Index) -> Iterator[Size]:
+            for at, outer, size, total in zip(inner, index, part.shape, node.shape, strict=True):
+                yield from [at] if at != outer else []
+                yield from [size - 1 - at] if outer - at + size != total else []
+
+        def any_part() -> Values:
+            result = self.value(fill, ()) if fill else b.constant(0, Type(working_type(node.dtype)))
+            for part, inner in parts:
+                assert inner is not None
+                read = partial(self.value, part, inner)
+                result = self._where([*margins(part, inner)], read, result)
+            return [result]
+
+        # Most vectors lie within a part that has only thin borders, and need no mask.
+        main, own = max(parts, key=lambda pair: estimate(pair[0].type.count))
+        if own and estimate(main.type.count) > MAIN_SHARE * estimate(node.type.count):
+            is_inside = self._holds_every_lane([*margins(main, own)])
+            if is_inside:
+                return b.branch(is_inside, lambda: [self.value(main, own)], any_part)[0]
+        return any_part()[0]
+
+    def _holds_every_lane(self, margins: list[Size]) -> Value | None:
+        """A scalar test that no margin is negative, if that spares a whole vector its mask."""
+        b, lanes, tests = self.b, self.lanes, []
+        if not lanes or lanes.mask or not any(b.varies(x // lanes.width) for x in margins):
+            return None
+        for margin in margins:
+            base, stride = split_linear(self._undivided(margin), lanes.variable) or (margin, 0)
+            if not isinstance(stride, int) or b.varies(base):
+                return None
+            tests.append(b.size(base + min(stride, 0) * (lanes.width - 1)) >= 0)
+        return reduce(Value.__and__, tests)
 
     def _where(self, margins: list[Size], inside: Callable[[], Value], outside: Value) -> Value:
         """`inside()` where no margin is negative. It reads nothing elsewhere."""
@@ -259,16 +304,33 @@ class Elements:
         if lanes is None or not valid.type.shape:
             return b.branch(valid, lambda: [inside()], lambda: [outside])[0]
         mask = valid & lanes.mask if lanes.mask else valid
+
+        def some_inside() -> Values:
+            # Numbered anew, so that the arithmetic of a gather's indices stays in the branch.
+            numbers = b.sizes[lanes.variable]
+            (b.sizes[lanes.variable],) = b.perform(Step(), [], [numbers.type])
+            result = b.select(valid, inside(), outside)
+            b.sizes[lanes.variable] = numbers
+            return [result]
+
         with self._using(replace(lanes, mask=mask, leading=None)):
-            (result,) = b.branch(
-                b.any(mask), lambda: [b.select(valid, inside(), outside)], lambda: [outside]
-            )
-        return result
+            return b.branch(b.any(mask), some_inside, lambda: [outside])[0]
+
+    def _undivided(self, margin: Size) -> Size:
+        """A size that is negative just when `margin` is: `lane // 3 - 2` gives `lane - 6`."""
+        for (atom, *others), sign in (term for term in terms(margin).items() if term[0]):
+            if isinstance(atom, Quotient) and not others and abs(sign) == 1 and self.b.varies(atom):
+                dividend: Size = atom.parts[0]
+                if isinstance(divisor := atom.parts[1], int):
+                    rest = (margin - sign * atom) * divisor
+                    return dividend + rest if sign == 1 else rest + divisor - 1 - dividend
+        return margin
 
     def _is_natural(self, margin: Size) -> Value:
         b, lanes = self.b, self.lanes
         if lanes is None or not b.varies(margin):
             return b.size(margin) >= 0
+        margin = self._undivided(margin)
         if not b.varies(margin // lanes.width):  # A border between two vectors needs no mask.
             return b.size(margin // lanes.width) >= 0
         base, stride = split_linear(margin, lanes.variable) or (margin, 0)
@@ -318,16 +380,22 @@ class Elements:
         width, dtype = 1 if self.lanes else width_for(x.shape[last]), working_type(x.dtype)
         start = [self.filled(combiner.identity(dtype), dtype, width)] * len(indices)
 
-        def term(kept: Index, swept: Index) -> Value:
+        is_dot = combiner is Combiner.SUM and x.op == ops.Elementwise(fn.MUL) and len(x.users) == 1
+
+        def take(swept: Index, total: Value, kept: Index) -> Value:
             sides = iter(kept), iter(swept)
-            return self.value(x, tuple(next(sides[axis in axes]) for axis in range(x.rank)))
+            index = tuple(next(sides[axis in axes]) for axis in range(x.rank))
+            if is_dot and x.dtype == dtype and x not in self.stored and x not in self.given:
+                left, right = (self.value(factor, index) for factor in x.operands)
+                return b.fma(left, right, total)
+            return combine(total, self.value(x, index))
 
         def totals(swept: Index) -> Values:
-            if len(swept) == len(axes):
-                return [term(index, swept) for index in indices]
             axis = axes[len(swept)]
 
             def advance(position: Size, carried: Values) -> Values:
+                if axis == axes[-1]:
+                    return list(map(partial(take, (*swept, position)), carried, indices))
                 return list(map(combine, carried, totals((*swept, position))))
 
             return self.fold_across(x.shape[axis], width if axis == last else 1, start, advance)

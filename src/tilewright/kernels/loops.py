@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, reduce
 
 from tilewright.ir import ops
-from tilewright.ir.access import accesses, is_swept, kept_part, variables
+from tilewright.ir.access import accesses, is_swept, kept_part, through_views, variables
 from tilewright.ir.dtypes import working_type
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.indexing import Index, coordinate, coordinates, flatten, split_linear, unflatten
@@ -20,6 +20,7 @@ from tilewright.kernels.launches import Launch
 from tilewright.kernels.polling import polling_if_long
 from tilewright.kernels.task import Task
 from tilewright.plans.kernels import LoopKernel
+from tilewright.targets import Target
 from tilewright.vector.ir import Value
 
 COLUMN_BLOCK = 1024
@@ -29,7 +30,7 @@ LONG_ROW = 128
 SHORT_ROW = 3
 """Rows that fill so little of a vector are joined even if that takes shuffles or gathers."""
 
-JAMMED = 4, 2
+JAMMED_ROWS = 4
 """Reductions of the same data, as in pairwise distances, share a loop in tiles: unroll and jam."""
 
 
@@ -55,7 +56,8 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
     reused = _reused(body, symbolic, inner[0]) if len(inner) == 1 and not columns else set()
     outer = [axis for axis in long if axis not in inner + columns]
 
-    jammed = _axes_to_jam(body, symbolic, outer) if len(reductions) == 1 and outer == long else {}
+    may_jam = len(reductions) == 1 and outer == long
+    jammed = _axes_to_jam(body, symbolic, outer, task.target) if may_jam else {}
 
     def sizes(axes: list[int]) -> Shape:
         return tuple(ceil_div(shape[x], jammed.get(x, 1)) for x in axes)
@@ -139,7 +141,7 @@ def _row_reductions(body: Graph, index: Index) -> list[tuple[Node, Index]]:
     return [(x, own) for x, own in needed if isinstance(x.op, ops.Reduce) and not is_swept(own)]
 
 
-def _axes_to_jam(body: Graph, index: Index, axes: list[int]) -> dict[int, int]:
+def _axes_to_jam(body: Graph, index: Index, axes: list[int], target: Target) -> dict[int, int]:
     """The sides of a tile, if each step along an axis would read the whole of a matrix again."""
     read = [
         variables(own)
@@ -148,8 +150,9 @@ def _axes_to_jam(body: Graph, index: Index, axes: list[int]) -> dict[int, int]:
     ]
     for axis, following in itertools.pairwise(axes):
         is_shared = any(index[axis] not in used and index[following] in used for used in read)
-        if is_shared and not known_le(body.outputs[0].shape[axis], JAMMED[0] - 1):
-            return dict(zip((axis, following), JAMMED, strict=True))
+        if is_shared and not known_le(body.outputs[0].shape[axis], JAMMED_ROWS - 1):
+            has_many_registers = known_le(16, product(target.product_tile))
+            return {axis: JAMMED_ROWS, following: 4 if has_many_registers else 2}
     return {}
 
 
@@ -202,8 +205,12 @@ def _is_contiguous(body: Graph, shape: Shape, axes: Sequence[int], may_gather: b
     variable = coordinate("joined", product(joined))
     for node, index in accesses(body, (*coordinates("i", before), *unflatten(variable, joined))):
         match node.op:
+            case ops.Concat() | ops.Pad() if may_gather and _has_whole_rows(node):
+                pass
             case ops.Concat(axis) if variable in variables(index[axis : axis + 1]):
                 return False
+            case ops.Gather() if may_gather and _has_whole_rows(node):
+                pass
             case ops.Pad() | ops.Gather() if variable in variables(index):
                 return False
             case ops.Input() | ops.Iota() | ops.Sizes() if not may_gather:
@@ -211,6 +218,14 @@ def _is_contiguous(body: Graph, shape: Shape, axes: Sequence[int], may_gather: b
                 if linear is None or linear[1] not in (0, 1):
                     return False
     return True
+
+
+def _has_whole_rows(node: Node) -> bool:
+    """Whether a concat, a pad or a gather leaves the last axis as it is."""
+    data, last = node.operands[0], node.operands[-1]
+    if isinstance(node.op, ops.Gather):
+        return isinstance(through_views(last, coordinates("i", last.shape))[0].op, ops.Iota)
+    return data.shape[-1] == node.shape[-1]
 
 
 def _cycles(body: Graph) -> Size:

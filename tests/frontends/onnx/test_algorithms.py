@@ -15,6 +15,7 @@ from tests.frontends.onnx.support import (
     run,
     single,
 )
+from tests.native import beside_guard_page
 from tests.support import assert_close
 from tilewright.frontends.onnx import read
 from tilewright.ir.ops import Result
@@ -98,6 +99,42 @@ def test_one_compile_takes_determinants_of_any_size():
     singular = np.float32([[[1, 2, 3], [2, 4, 6], [0, 0, 0]]])
     model, feed = single("Det", data(2, 40, 40), sizes="dynamic")
     assert_compiles_right(model, feed, {"x0": singular}, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("optimize", [True, False])
+def test_determinants_and_inverses_are_numpys(dtype, optimize):
+    operand = fed(np.zeros((1, 9, 9), dtype))
+    determinants, inverses = (
+        tw.compile(single(name, operand, sizes="dynamic", domain=domain)[0], optimize=optimize)
+        for name, domain in [("Det", ""), ("Inverse", "com.microsoft")]
+    )
+    rng, tolerance = np.random.default_rng(0), 1e3 * np.finfo(dtype).eps
+    for size in (1, 5, 16, 37):
+        # Its diagonal is elsewhere, so most steps swap two rows.
+        x = rng.standard_normal((3, size, size)) / size + np.eye(size)[rng.permutation(size)] * 2
+        feed = {"x0": x.astype(dtype)}
+        assert_close(determinants.run(feed)["y0"], np.linalg.det(x).astype(dtype), tolerance)
+        assert_close(inverses.run(feed)["y0"], np.linalg.inv(x).astype(dtype), tolerance)
+    x[0, :, 2], x[1, 7, 20] = 0, np.nan
+    actual = determinants.run({"x0": x[:2].astype(dtype)})["y0"]
+    np.testing.assert_array_equal(actual, [0, np.nan])
+    assert determinants.run({"x0": np.zeros((2, 0, 0), dtype)})["y0"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_an_image_with_its_colours_last_is_padded(mode):
+    model = parse(
+        f"""(float[2, h, w, 3] x) => (float[2, ?, ?, 3] y)
+        <int64[8] amounts = {{0, 1, 4, 0, 0, 2, 3, 0}}>
+        {{ y = Pad <mode = "{mode}"> (x, amounts) }}""",
+        opset=19,
+    )
+    compiled = tw.compile(model, threads=2)
+    for width in (5, 21, 400):
+        x = data(2, 4, width, 3).value
+        expected = np.pad(x, [(0, 0), (1, 2), (4, 3), (0, 0)], mode)
+        np.testing.assert_array_equal(compiled.run({"x": beside_guard_page(x)})["y"], expected)
 
 
 def transform_model(shape, **attributes):

@@ -146,7 +146,8 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool, target: T
     is_cheap = isinstance(node.op, ops.Cast) or (
         isinstance(node.op, ops.Elementwise) and not node.op.function.costly
     )
-    if len({index for index in indices if not is_swept(index)}) > (2 if is_cheap else 1):
+    copies = MOST_ACCESSES if _adds_lines(node) else 2 if is_cheap else 1
+    if len({index for index in indices if not is_swept(index)}) > copies:
         return False
     if isinstance(node.op, ops.Reduce | Normalizer):
         if any(access.conditional for access in accesses) or not _shares_rows(nest, node, indices):
@@ -160,6 +161,12 @@ def _joins(partition: Partition, nest: Nest, node: Node, leaves: bool, target: T
     nest.accesses[node] = accesses
     partition.add(nest.group, node)
     return True
+
+
+def _adds_lines(node: Node) -> bool:
+    """Whether it pads an input with whole lines, which costs a load only a branch."""
+    is_pad = isinstance(node.op, ops.Pad) and is_stored(node.operands[0])
+    return is_pad and node.shape[-1] == node.operands[0].shape[-1]
 
 
 def _parts(nodes: list[Node]) -> int:

@@ -23,10 +23,12 @@ from tilewright.ir.access import only_reshapes
 from tilewright.ir.axes import Order
 from tilewright.ir.graph import Graph, Node, merge_sources
 from tilewright.passes.context import Context, Remark
+from tilewright.passes.transposes import planes
 from tilewright.passes.transposes.carry import RESULT, Form, carry
 from tilewright.passes.transposes.costs import Move, best_move
 from tilewright.passes.transposes.layouts import Layouts, Region, transposes_beside
 from tilewright.passes.transposes.orders import identity, is_free, operand_order, unsqueezed_order
+from tilewright.rewrite.driver import apply_rules
 
 MOST_ROUNDS = 8
 """A node moves once in a round. It needs another only if a second permutation then reaches it."""
@@ -47,7 +49,7 @@ def move_transposes(graph: Graph, context: Context) -> bool:
             context.remarks.append(_remark(move))
     if layouts.moved:
         layouts.rebuild()
-    return bool(layouts.moved)
+    return bool(layouts.moved) or apply_rules(graph, planes.rules) > 0
 
 
 def _most_promising(layouts: Layouts) -> list[Region]:

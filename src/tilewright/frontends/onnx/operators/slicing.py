@@ -132,12 +132,16 @@ def _extend(b: Builder, x: Node, before: list[Size], after: list[Size], mode: st
         return b.gather(x, [b.broadcast(run, shape, [axis]) for axis, run in enumerate(runs)])
 
     whole = [sources(n, -i, i + n + j) for i, n, j in zip(before, x.shape, after, strict=True)]
-    length, left, right = x.shape[-1], before[-1], after[-1]
+    axis = x.rank - 1
+    if before[axis] == after[axis] == 0 and known_le(x.shape[axis], 4):  # The colours of a pixel.
+        axis -= 1
+    length, left, right = x.shape[axis], before[axis], after[axis]
     if not is_static([left, right]):
         return taken(*whole)
     # The middle of a row is then a plain copy, and only its ends are gathered.
     runs = [(-left, left)] * (left != 0) + [(0, length)] + [(length, right)] * (right != 0)
-    return b.concat([taken(*whole[:-1], sources(length, *run)) for run in runs], -1)
+    parts = [taken(*whole[:axis], sources(length, *run), *whole[axis + 1 :]) for run in runs]
+    return b.concat(parts, axis)
 
 
 @operator("Pad")
