@@ -1,6 +1,8 @@
 """Generated code's side of `runtime.abi`: the services that it calls, and how it fails."""
 
+import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilewright.ir.dtypes import F64, I64
 from tilewright.ir.sizes import Atom, Size, atoms_in, bounds, from_terms, terms
@@ -15,6 +17,20 @@ MOST_BYTES = 1 << 46
 """More than any machine has, and little enough that sums of such sizes cannot overflow."""
 
 MOST_PRODUCT = 1 << 58
+
+
+class Field(NamedTuple):
+    """An integer in a record, and the one value that it may have."""
+
+    offset: int
+    nbytes: int
+    value: int
+    problem: str
+    """`<0>` stands for what it holds instead."""
+
+
+def _escaped(problem: str) -> str:
+    return problem.replace("%", "%%").replace("\0", "")
 
 
 class RunContext:
@@ -40,7 +56,7 @@ class RunContext:
         self, problem: str, details: Sequence[Value] = (), guard: Guard | None = None
     ) -> None:
         """Says why the run fails, if it does next. `<0>` and `<1>` stand for the details."""
-        text = problem.replace("%", "%%").replace("\0", "")
+        text = _escaped(problem)
         for i, detail in enumerate(details):
             if f"<{i}>" in text:
                 text = text.replace(f"<{i}>", f"%{i + 1}$ld")
@@ -50,9 +66,11 @@ class RunContext:
             elif i == 0:
                 # A format may not skip an argument.
                 return self.explain(problem.replace("<1>", "<0>"), details[1:], guard)
-        self.b.store(self.b.emit(ir.Text(text), [], POINTER), self._place("message"))
+        return self._blame(self.b.emit(ir.Text(text), [], POINTER), guard)
+
+    def _blame(self, message: Value, guard: Guard | None = None) -> None:
+        self.b.store(message, self._place("message"))
         self.b.store(self.b.constant(self._numbers[guard]), self._place("check"))
-        return None
 
     def refuse_if(
         self,
@@ -64,6 +82,25 @@ class RunContext:
         with self.b.when(condition):
             self.explain(problem, details, guard)
         self.stop_if(condition, Status.BAD_INPUT)
+
+    def require_fields(self, record: Value, fields: Sequence[Field]) -> None:
+        """One loop over a table, as a model that takes its weights as inputs has thousands."""
+        if not fields:
+            return
+        b, rows, texts, row = self.b, bytearray(), bytearray(), struct.Struct("<5q")
+        for offset, nbytes, value, problem in fields:
+            within, spare = offset % 8, 8 - nbytes
+            rows += row.pack(offset - within, 8 * (spare - within), 8 * spare, value, len(texts))
+            texts += _escaped(problem).replace("<0>", "%1$ld").encode(errors="replace") + b"\0"
+        table, messages = b.data(bytes(rows)), b.data(bytes(texts))
+        with b.loop(0, len(rows), row.size) as start:
+            cells = (b.load(INDEX, b.offset(table, start + 8 * i)) for i in range(5))
+            word, left, right, expected, text = cells
+            given = b.load(INDEX, b.offset(record, word)) << left >> right
+            with b.when(is_wrong := b.compare("ne", given, expected)):
+                b.store(given, self._place("details"))
+                self._blame(b.offset(messages, text))
+            self.stop_if(is_wrong, Status.BAD_INPUT)
 
     def checked_size(self, size: Size) -> Value:
         """Its value, once floats have shown that no product within it overflows."""

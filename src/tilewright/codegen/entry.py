@@ -1,9 +1,10 @@
 """The entry function of `runtime.abi`: checks the call, walks the schedule, describes outputs."""
 
 import ctypes
+from collections.abc import Iterator
 
 from tilewright.bufferize.schedule import Schedule
-from tilewright.codegen.context import RunContext
+from tilewright.codegen.context import Field, RunContext
 from tilewright.codegen.launcher import Launcher
 from tilewright.codegen.steps import StepEmitter
 from tilewright.codegen.units import Units
@@ -36,6 +37,7 @@ def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
     origins = Origins(program)
     launcher = Launcher(context, weights, units.launches, origins)
     emitter = StepEmitter(context, launcher, weights, origins)
+    context.require_fields(inputs, list(_fixed_fields(program)))
     bound_by: dict[Symbol, str] = {}
     data = [
         _accept(context, b.offset(inputs, i * ctypes.sizeof(Tensor)), name, declared, bound_by)
@@ -56,20 +58,31 @@ def emit_entry(program: Program, schedule: Schedule, units: Units) -> Function:
     return b.function
 
 
+def _fixed_fields(program: Program) -> Iterator[Field]:
+    for i, (name, declared) in enumerate(program.inputs.items()):
+        start, subject, dtype = i * ctypes.sizeof(Tensor), f"input '{name}'", declared.dtype.name
+        right = f"but must be {declared}"
+        yield Field(
+            start + Tensor.dtype.offset, 4, DTYPE_CODES[dtype], f"{subject} must be {dtype}"
+        )
+        yield Field(
+            start + Tensor.rank.offset, 4, declared.rank, f"{subject} has rank <0>, {right}"
+        )
+        for axis, size in enumerate(declared.shape):
+            if isinstance(size, int):
+                problem = f"{subject} has size <0> on axis {axis}, {right}"
+                yield Field(start + Tensor.sizes.offset + 8 * axis, 8, size, problem)
+
+
 def _accept(
     context: RunContext, tensor: Value, name: str, declared: TensorType, bound_by: dict[Symbol, str]
 ) -> Value:
-    """Checks one input, binds the sizes that are new, and gives the address of its data."""
+    """Checks one input's symbolic sizes, binds the new ones, and gives the address of its data."""
     b, subject = context.b, f"input '{name}'"
-    dtype, rank = (
-        b.load(Type(I32), b.offset(tensor, x.offset)) for x in (Tensor.dtype, Tensor.rank)
-    )
-    wrong_dtype = b.compare("ne", dtype, DTYPE_CODES[declared.dtype.name])
-    context.refuse_if(wrong_dtype, f"{subject} must be {declared.dtype.name}")
-    wrong_rank = b.compare("ne", rank, declared.rank)
-    context.refuse_if(wrong_rank, f"{subject} has rank <0>, but must be {declared}", [rank])
     for axis, size in enumerate(declared.shape):
-        given = b.load(INDEX, b.offset(b.offset(tensor, Tensor.sizes.offset), axis, I64))
+        if isinstance(size, int):
+            continue
+        given = b.load(INDEX, b.offset(tensor, Tensor.sizes.offset + 8 * axis))
         problem = f"{subject} has size <0> on axis {axis}"
         if isinstance(size, Symbol) and size not in bound_by:
             b.sizes[size], bound_by[size] = given, name
