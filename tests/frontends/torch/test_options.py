@@ -1,6 +1,7 @@
 """`options={"freeze": True}` and `options={"precision": 16}`."""
 
 import gc
+import os
 import weakref
 
 import numpy as np
@@ -180,6 +181,25 @@ def test_an_untracked_edit_to_one_element_is_seen_by_every_graph(interpreted, pr
     assert len(programs) == 2 * (1 + len(SPARSE_EDITS))
     assert torch._C._is_cow_tensor(layer.weight), "every call would read all of the weights"
     assert layer.weight.data_ptr() == address
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="only Linux shows its pages")
+def test_an_untracked_edit_to_a_mapped_file_is_seen_at_once(interpreted, programs, tmp_path):
+    """As `from_pretrained` leaves weights. Each edit comes again, to a page that was written."""
+    layer, x = nn.Linear(900, 1500, bias=False), torch.randn(900)
+    (tmp_path / "weight").write_bytes(bytes(72) + layer.weight.detach().numpy().tobytes())
+    mapped = torch.from_file(str(tmp_path / "weight"), False, 18 + 1500 * 900)
+    layer.weight = nn.Parameter(mapped[18:].view(1500, 900))
+    fast = frozen(layer)
+    edits = [
+        *SPARSE_EDITS.values(),
+        lambda w: w.data[0, 1].add_(1),
+        lambda w: w.data[-1, -2].add_(1),
+    ]
+    for edit in lambda w: None, *edits, *edits, lambda w: w.data[900, 7].mul_(1):
+        edit(layer.weight)
+        torch.testing.assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+    assert len(programs) == 1 + 2 * len(edits)
 
 
 def test_an_edit_that_bypasses_pytorch_is_seen_within_a_round_of_calls(interpreted, programs):

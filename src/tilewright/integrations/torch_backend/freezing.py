@@ -16,6 +16,7 @@ from tilewright.frontends.torch.tensors import Tensor, address_of
 from tilewright.integrations.torch_backend.calls import Computation
 from tilewright.integrations.torch_backend.capture import Capture
 from tilewright.integrations.torch_backend.samples import samples_of
+from tilewright.integrations.torch_backend.writes import page_faults
 from tilewright.records import record
 
 
@@ -70,8 +71,8 @@ class _Variant:
         turn = next(self._turns)
         if self._blocks and self._blocks[turn % len(self._blocks)].has_changed():
             return False
-        samples = self._samples.items()
-        return not any(x.has_changed(arguments[weight.position], turn) for weight, x in samples)
+        faults, samples = page_faults(), self._samples.items()
+        return not any(x.has_changed(arguments[w.position], turn, faults) for w, x in samples)
 
     def outdated(self, arguments: list[Any]) -> set[Weight]:
         """Those of its weights that are gone, or are among `arguments` and have been edited."""

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from tilewright.frontends.torch.tensors import Tensor, address_of, span
-from tilewright.integrations.torch_backend.writes import is_untouched, mark
+from tilewright.integrations.torch_backend.writes import Pages, is_untouched, mark
 from tilewright.ir.dtypes import Array
 
 WHOLE_BYTES = 1 << 20
@@ -65,27 +65,37 @@ class Sample:
         self._memory = np.frombuffer(memory, f"u{width}")
         parts: list[Array | slice] = [slice(None)]
         self.blocks: list[Block] = []
-        self._mark = None
+        self._mark: object = None
+        self._pages: Pages | None = None
         if turns is not None:
             flat = self._memory.view(np.uint8)
             self.blocks = [
                 Block(flat[i : i + BLOCK_BYTES]) for i in range(0, len(flat), BLOCK_BYTES)
             ]
-            self._mark = mark(tensor)
+            self._watch(tensor)
             offsets = spread(tensor.shape, tensor.stride())
             turns = max(min(turns, len(offsets) // FEWEST_COMPARED), 1)
             parts = [offsets[turn::turns].copy() for turn in range(turns)]
         self._copies = [(part, self._memory[part].tobytes()) for part in parts]
 
-    def has_changed(self, tensor: Tensor, turn: int | None = None) -> bool:
+    def _watch(self, tensor: Tensor) -> None:
+        self._mark = mark(tensor)
+        self._pages = None if self._mark else Pages(self._memory.view(np.uint8))
+
+    def _is_untouched(self, tensor: Tensor, faults: object) -> bool:
+        return (
+            self._pages.are_untouched(faults) if self._pages else is_untouched(tensor, self._mark)
+        )
+
+    def has_changed(self, tensor: Tensor, turn: int | None = None, faults: object = None) -> bool:
         """In the part whose turn it is, or else anywhere."""
         copies = self._copies if turn is None else [self._copies[turn % len(self._copies)]]
         if any(self._memory[part].tobytes() != copy for part, copy in copies):
             return True
-        if turn is None or (self._mark and not is_untouched(tensor, self._mark)):
+        if self.blocks and (turn is None or not self._is_untouched(tensor, faults)):
             if any(block.has_changed() for block in self.blocks):
                 return True
-            self._mark = self._mark and mark(tensor)
+            self._watch(tensor)
         return False
 
 
