@@ -153,6 +153,21 @@ def test_eager_operators_among_compiled_ones(interpreted, programs, function):
     assert programs
 
 
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_other_strides_than_were_traced_where_a_size_depends_on_data(programs, unique):
+    """Eager mode gives the columns one after another."""
+    assert "unique" in handed_over(lambda x: unique(x.round(), dim=1).sum(1) + 1)
+
+
+def test_a_result_has_the_gaps_that_were_asked_for(interpreted, programs):
+    def spaced(x):
+        y = x.new_empty_strided(x.shape, (20, 3))
+        y[:2], y[2:] = x[:2] * 2, 1
+        return y, y.clone() + 1, x.new_empty_strided((2, 6), (1, 2)).copy_(x[:2])
+
+    assert "gaps" in handed_over(spaced)
+
+
 def test_a_graph_of_which_nothing_compiles(programs):
     assert "aten.lgamma" in handed_over(lambda x: x.T.lgamma())
     assert not programs

@@ -126,3 +126,11 @@ def test_floats_wrap_as_they_become_integers(programs, source):
     results = torch.compile(casts, **BACKEND)(x)
     assert results[0][:6].tolist() == [253, 255, 0, 0, 2, 200]
     torch.testing.assert_close(results, casts(x))
+
+
+def test_unpooling_keeps_channels_last(interpreted, programs):
+    image = torch.randn(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    pooled = torch.nn.functional.max_pool2d(image, 2, return_indices=True)
+    unpool = torch.nn.MaxUnpool2d(2)
+    actual = torch.compile(unpool, **BACKEND)(*pooled)
+    torch.testing.assert_close(actual, unpool(*pooled), check_stride=True)

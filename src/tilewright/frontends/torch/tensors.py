@@ -1,5 +1,7 @@
 """PyTorch's tensors as NumPy arrays, and the order in which they lie in memory. Nothing copies."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -80,6 +82,11 @@ def _is_same(x: Any, y: Any) -> bool:
 
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     """The permutation that makes `tensor` contiguous. None if it has gaps or repeats."""
+    # In strides PyTorch counts an empty axis as 1, which shows where a size depends on data.
+    return _order(tensor, lambda size: size) or _order(tensor, partial(torch.sym_max, 1))
+
+
+def _order(tensor: Tensor, extent: Callable[[Any], Any]) -> tuple[int, ...] | None:
     long = [axis for axis, size in enumerate(tensor.shape) if not _is_same(size, 1)]
     inner_first: list[int] = []
     stride = 1
@@ -89,7 +96,7 @@ def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
         if axis < 0:
             return None
         inner_first.append(axis)
-        stride = stride * tensor.shape[axis]
+        stride = stride * extent(tensor.shape[axis])
     return tuple(inner_first.pop() if axis in long else axis for axis in range(tensor.ndim))
 
 

@@ -11,6 +11,7 @@ promise neither.
 """
 
 import operator
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -22,10 +23,15 @@ from tilewright.errors import Error
 from tilewright.frontends.torch import read
 from tilewright.frontends.torch.coverage import Refusal, is_number, refusal_of, unsupported
 from tilewright.frontends.torch.inputs import Input, inputs_of
+from tilewright.frontends.torch.places import place_of
 from tilewright.frontends.torch.storage import is_strided, is_view, root_of, strided_nodes
 from tilewright.frontends.torch.tensors import Tensor, is_whole, memory_order
+from tilewright.ir.graph import expect
 from tilewright.ir.program import Program
 from tilewright.records import record
+
+_WRITES = re.compile(r"aten\.(copy|\w+_scatter)\.")
+"""The operators whose results have the strides of their first operands, gaps included."""
 
 
 @record
@@ -65,6 +71,18 @@ def _is_unpredictable(node: Any) -> bool:
     return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
 
 
+def _refusal_of_gaps(node: Any) -> Refusal | None:
+    """Generated code gives dense tensors, where `empty_strided` and writes into it may not."""
+    x = node
+    while x.target is not torch.ops.aten.empty_strided.default:
+        if not (is_view(x) or _WRITES.search(str(x.target))):
+            return None
+        x = x.args[0]
+    if is_view(node) or memory_order(x.meta["val"]) is not None:
+        return None
+    return Refusal(str(node.target), f"{place_of(node)}: its result has gaps")
+
+
 def _maker(node: Any) -> Any:
     while node.target is operator.getitem:
         node = node.args[0]
@@ -82,7 +100,9 @@ class Partition:
             live.update(node.all_input_nodes if node in live else ())
         calls = [x for x in graph.nodes if x in live and x.op == "call_function"]
         calls = [x for x in calls if x is _maker(x) and (x in self._computed or is_view(x))]
-        self.refusals: dict[Any, Refusal] = {x: why for x in calls if (why := refusal_of(x))}
+        self.refusals: dict[Any, Refusal] = {
+            x: why for x in calls if (why := refusal_of(x) or _refusal_of_gaps(x))
+        }
         self._namers = _namers(graph)
         self._needed = self._sources(graph.output_node().all_input_nodes)
         self.steps: list[Any] = []
@@ -193,6 +213,7 @@ class Partition:
             elif node not in copies:
                 if node.op != "placeholder" and memory_order(value) is None:
                     value = value.new_empty(value.shape)  # Its traced gaps are not to be trusted.
+                    expect(memory_order(value) is not None, f"'{node.name}' has an unknown layout")
                 sizes.extend((*value.shape, *value.stride()))
                 take(node, value)
             return copies[node]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._inductor import config
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 from torch.nn.functional import dropout, linear
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,14 @@ from tilewright.frontends.torch.tensors import Tensor
 @cache
 def expansions() -> dict[Any, Any]:
     """The table takes longer to make than a small graph does to trace."""
-    return {target: partial(_unless_complex, x) for target, x in decompositions().items()}
+    table = {target: partial(_unless_complex, x) for target, x in decompositions().items()}
+    unpool = torch.ops.aten.max_unpool2d.default
+    return table | {unpool: partial(_in_format_of_input, table[unpool])}
+
+
+def _in_format_of_input(expand: Callable[..., Any], x: Tensor, *args: Any) -> Tensor:
+    """Eager mode keeps channels last, and the decomposition would not."""
+    return expand(x, *args).contiguous(memory_format=suggest_memory_format(x))
 
 
 def _unless_complex(expand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
