@@ -1,31 +1,39 @@
 """Run PyTorch's own samples of each operator under `torch.compile`, and compare with eager mode.
 
-python -m benchmarks.torch_opinfo [NAME ...] [--samples N] [--dtype TYPE] [--native] [--dynamic]
+python -m benchmarks.torch_opinfo [NAME ...] [--samples N] [--dtype TYPE] [--journal FILE] ...
 
 The operator stands among others that compile, so that a graph is cut around it if it is handed
-over. Compiled parts are evaluated by the reference interpreter, or with `--native` by generated
-code. Compared are the results, their strides, what shares memory, the inputs afterwards and the
-state of the random generator. Each operator gets its worst verdict:
+over. Compared are the results, their strides, what shares memory, the inputs afterwards and the
+state of the random generator. Each sample gets a verdict, and each operator its worst:
 
   untraced  Dynamo cannot trace it as one graph, or that graph is wrong even in eager mode.
   compiled  It does all that eager mode does, with no fallback.
   handed    The same, but with a `tw.FallbackWarning`.
   strides   The same, but for the strides of a result.
-  failed    It raises an exception.
+  failed    It raises an exception, hangs or ends the process.
   wrong     Something else differs.
 
-The exit status is 1 if any is failed or wrong. It needs the `expecttest` package.
+The exit status is 1 if any has one of the last three. A sample takes about 0.1 s, and there are
+some 19,000 in f32. A run with the `--journal` of an earlier one skips those that passed.
+It needs `fork` and the `expecttest` package.
 """
 
 import argparse
+import gc
+import json
 import logging
+import multiprocessing
+import os
 import random
+import signal
 import sys
 import warnings
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,8 +45,10 @@ from tilewright.integrations import torch_backend
 from tilewright.ir.interpreter import interpret
 
 VERDICTS = ["untraced", "compiled", "handed", "strides", "failed", "wrong"]
-CANDIDATES = 60
-"""Samples are drawn from this many of an operator's first, or more if more are asked for."""
+FAULTS = VERDICTS[3:]
+SAMPLES_PER_PROCESS = 1500
+"""PyTorch keeps something of every graph that it has traced."""
+MOST_CPU_SECONDS = 60
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 DEFAULT_TOLERANCE = 1e-4
 
@@ -50,12 +60,29 @@ def interpreted(program: Any, **_: Any) -> Any:
     return SimpleNamespace(run=run)
 
 
-def chosen_samples(op: Any, dtype: Any, count: int) -> list[Any]:
+class Case(NamedTuple):
+    op: Any
+    sample: Any
+    name: str
+    """It tells the case from all others in a journal."""
+
+
+def cases_of(op: Any, settings: Any) -> list[Case]:
     """A seeded draw, which puts off scalars and empty tensors, as they show the least."""
-    samples = list(islice(op.sample_inputs("cpu", dtype), max(CANDIDATES, count)))
-    random.Random(0).shuffle(samples)
-    samples.sort(key=lambda x: isinstance(x.input, torch.Tensor) and x.input.numel() <= 1)
-    return samples[:count]
+    if not op.supports_dtype(settings.dtype, "cpu") or (
+        settings.in_place and not op.inplace_variant
+    ):
+        return []
+    for seed in torch.manual_seed, np.random.seed, random.seed:
+        seed(0)
+    flags = [flag for flag in ("dynamic", "in_place", "interpret") if getattr(settings, flag)]
+    cases = [
+        Case(op, sample, " ".join([f"{op.full_name}[{i}]", str(settings.dtype), *flags]))
+        for i, sample in enumerate(op.sample_inputs_func(op, "cpu", settings.dtype, False))
+    ]
+    random.Random(0).shuffle(cases)
+    cases.sort(key=lambda x: torch.is_tensor(x.sample.input) and x.sample.input.numel() <= 1)
+    return cases[: settings.samples]
 
 
 def is_dense(x: Any) -> bool:
@@ -139,12 +166,51 @@ def compare(op: Any, sample: Any, settings: Any, backend: str) -> tuple[str, str
     return ("handed", causes[0]) if causes else ("compiled", "")
 
 
+def judge_each(cases: list[Case], settings: Any) -> Iterator[tuple[str, str]]:
+    """In child processes, so that a crash or a hang costs only one sample."""
+
+    def work(share: list[Case], pipe: Any) -> None:
+        for case in share:
+            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+            pipe.send(judge(case.op, case.sample, settings))
+            gc.freeze()  # Or each full collection would walk all that PyTorch has kept.
+
+    context, done = multiprocessing.get_context("fork"), 0
+    while share := cases[done : done + SAMPLES_PER_PROCESS]:
+        ours, theirs = context.Pipe(duplex=False)
+        child, end = context.Process(target=work, args=(share, theirs)), done + len(share)
+        child.start()
+        theirs.close()
+        with ours, suppress(EOFError):
+            while done < end:
+                yield ours.recv()
+                done += 1
+        child.join()
+        if done < end:
+            yield "failed", f"the process ended with status {child.exitcode}"
+            done += 1
+
+
+def verdicts_of(cases: list[Case], settings: Any) -> dict[str, str]:
+    with open(settings.journal, "a+", buffering=1) as journal:
+        journal.seek(0)
+        verdicts = {name: verdict for name, verdict, _ in map(json.loads, journal)}
+        left = [case for case in cases if verdicts.get(case.name, "failed") in FAULTS]
+        for case, (verdict, reason) in zip(left, judge_each(left, settings), strict=True):
+            verdicts[case.name], reason = verdict, f"{' '.join(reason.split()):.800}"
+            print(json.dumps([case.name, verdict, reason]), file=journal)
+            if verdict in FAULTS or (settings.names and verdict != "compiled"):
+                print(f"{verdict} {case.name}: {reason}", flush=True)
+    return verdicts
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME")
-    parser.add_argument("--samples", type=int, default=2)
+    parser.add_argument("--samples", type=int, metavar="N", help="at most N of each operator")
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.float32)
-    parser.add_argument("--native", action="store_true", help="run generated code")
+    parser.add_argument("--journal", type=Path, default=os.devnull, help="note each verdict here")
+    parser.add_argument("--interpret", action="store_true", help="interpret the graph as read")
     parser.add_argument("--dynamic", action="store_true", help="trace with symbolic sizes")
     parser.add_argument("--in-place", action="store_true", help="run the variants such as add_")
     settings = parser.parse_args()
@@ -157,27 +223,18 @@ def main() -> int:
     torch.set_grad_enabled(False)
     # Random operators are wrapped to hide what they do to the generator, and Dynamo would stop.
     common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
-    if not settings.native:
+    if settings.interpret:
         torch_backend.compile_program = interpreted
-    by_operator, by_sample = Counter[str](), Counter[str]()
-    for op in operators:
-        if op.name not in (settings.names or [op.name]):
-            continue
-        if not op.supports_dtype(settings.dtype, "cpu"):
-            continue
-        if settings.in_place and not op.inplace_variant:
-            continue
-        samples = chosen_samples(op, settings.dtype, settings.samples)
-        if verdicts := [judge(op, sample, settings) for sample in samples]:
-            verdict, reason = max(verdicts, key=lambda x: VERDICTS.index(x[0]))
-            by_operator[verdict] += 1
-            by_sample.update(x for x, _ in verdicts)
-            if verdict != "compiled":
-                print(f"{verdict} {op.full_name}: {' '.join(reason.split()):.400}", flush=True)
+    chosen = [op for op in operators if op.name in (settings.names or [op.name])]
+    groups = [cases for op in chosen if (cases := cases_of(op, settings))]
+    verdicts = verdicts_of([case for cases in groups for case in cases], settings)
+    found = [[verdicts[case.name] for case in cases] for cases in groups]
+    by_operator = Counter(max(each, key=VERDICTS.index) for each in found)
+    by_sample = Counter(verdict for each in found for verdict in each)
     print(f"\nPyTorch {torch.__version__}\n{'':9}{'Operators':>10}{'Samples':>10}")
     for verdict in VERDICTS:
         print(f"{verdict:9}{by_operator[verdict]:10}{by_sample[verdict]:10}")
-    return int(by_operator["failed"] + by_operator["wrong"] > 0)
+    return int(any(by_sample[verdict] for verdict in FAULTS))
 
 
 if __name__ == "__main__":
