@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 SHOWN_LIMITS = 10
 
 
+@options.compiles()
 def bench(
+    settings: Options,
     model: options.ModelPath,
     shape: options.Shapes = None,
     inputs: options.Inputs = None,
@@ -38,15 +40,8 @@ def bench(
         Option(min=1, max=MAX_THREADS, metavar="N", help="Predict the speed-up on N cores."),
     ] = None,
     rounds: Annotated[int, Option(min=1, help="How many turns each engine gets.")] = 8,
-    target: options.Target = "host",
     threads: options.Threads = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
     precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Times a model, or a saved .tw file, on made-up inputs."""
     from tilewright.compiler import compile_source
@@ -56,19 +51,9 @@ def bench(
 
     options.refuse_overwriting(model, inputs, trace)
     count = thread_count(threads)
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        optimize,
-        precision,
-        only,
-        state,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     is_saved = model.suffix == ".tw"
-    if is_saved and (precision is not None or only or state or operators or skip_padding):
+    changes_outputs = settings.outputs or settings.state or settings.skip_padding
+    if is_saved and (precision is not None or changes_outputs or settings.operators):
         raise Error(f"{model} is already compiled, so it takes no options of the compiler")
     if simulate:
         if profile or trace or vs or threads:
@@ -92,7 +77,7 @@ def bench(
     say(f"tilewright: {ours.seconds * 1e3:.3f} ms")
     for name, peer in zip(vs or (), others, strict=False):
         speed = f"Tilewright has {ours.speed_against(peer):.2f}× its speed"
-        if not (only or state or skip_padding):
+        if not changes_outputs:
             speed += f", and differs by {max(map(relative_error, ours.outputs, peer.outputs)):.1e}"
         say(f"{name}: {peer.seconds * 1e3:.3f} ms; {speed}")
     for full in others[len(vs or ()) :]:

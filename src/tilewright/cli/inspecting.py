@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 WORST_SHOWN = 8
 
 
+@options.compiles()
 def explain(
+    settings: Options,
     model: options.ModelPath,
     as_json: Annotated[bool, Option("--json", help="Print the whole report as JSON.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write it as a web page.")] = None,
@@ -43,14 +45,6 @@ def explain(
         list[str] | None, Option(metavar="attention=6", help="Fail unless this many were raised.")
     ] = None,
     target: options.Target = "host",
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
-    precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Says what was raised, which kernels run, and what was missed."""
     from tilewright.reports.explain import lower_and_report
@@ -62,17 +56,6 @@ def explain(
     if (inputs or threads) and not profile:
         raise Error("--input and --threads are for --profile")
     options.refuse_overwriting(model, inputs, html)
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        optimize,
-        precision,
-        only,
-        state,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     with working(f"Compiling {model}"):
         compiled, report = lower_and_report(*options.read_program(model, settings))
         timing = _timing(compiled, inputs, threads) if profile else None
@@ -144,18 +127,11 @@ def _show(report: Report) -> None:
         say_wrapped(f"{remark.pass_name}: {remark.message} ({name_some(remark.sources)})", indent=2)
 
 
+@options.compiles()
 def check(
+    settings: Options,
     model: options.ModelPath,
     inputs: options.Inputs = None,
-    target: options.Target = "host",
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
-    precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Compares each pass, then the generated code, with the interpreter in f64.
 
@@ -163,17 +139,6 @@ def check(
     """
     from tilewright.reports import check as checking
 
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        optimize,
-        precision,
-        only,
-        state,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     program, context = options.read_program(model, settings)
     feed = options.make_feed(program.input_specs, inputs, {})
     say(f"Inputs: {options.describe(feed)}")
@@ -211,19 +176,14 @@ class Stage(StrEnum):
     ASM = "asm"
 
 
+@options.compiles(without="optimize")
 def opt(
+    settings: Options,
     model: options.ModelPath,
     passes: Annotated[str, Option(metavar="A,B", help="The passes to run, or `all`.")] = "",
     emit: Annotated[Stage, Option(help="The stage to print.")] = Stage.GRAPH,
     time: Annotated[bool, Option("--time", help="Compile, and print each stage's time.")] = False,
     target: options.Target = "host",
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
 ) -> None:
     """Prints a stage of the compiler.
 
@@ -233,17 +193,6 @@ def opt(
     if model.suffix == ".vec":
         print(_vector_stage(model, emit, target))
         return
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        True,
-        precision,
-        only,
-        state,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     if time:
         if passes or emit is not Stage.GRAPH:
             raise Error("--time runs the whole compiler, so it takes neither --passes nor --emit")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import json
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from tilewright.passes.context import Context
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+Command: TypeAlias = Callable[..., None]
 
 ModelPath = Annotated[
     Path,
@@ -115,20 +117,20 @@ def read_functions(path: Path) -> list[object]:
 
 
 def settings(
-    target: str | list[str],
-    shape: list[str] | None,
-    function: str | None,
-    optimize: bool,
-    precision: str | None,
-    only: list[str] | None,
-    state: list[str] | None,
-    strict: bool = True,
     *,
-    operators: list[Path] | None,
-    skip_padding: bool,
+    target: Target = "host",
+    shape: Shapes = None,
+    function: Function = None,
+    optimize: Optimize = True,
+    precision: Precision = None,
+    only: Only = None,
+    state: State = None,
+    operators: Operators = None,
+    skip_padding: SkipPadding = False,
+    strict: Strict = True,
 ) -> Options:
     return Options.checked(
-        target=",".join([target] if isinstance(target, str) else target).split(","),
+        target=",".join([target] if isinstance(target, str) else target or ["host"]).split(","),
         shapes=parse_shapes(shape),
         function=function,
         optimize=optimize,
@@ -139,6 +141,29 @@ def settings(
         skip_padding=skip_padding,
         operators=[x for path in operators or () for x in read_functions(path)],
     )
+
+
+def compiles(without: str = "") -> Callable[[Command], Command]:
+    """Gives a command the flags of `settings`, whose result it gets as its first argument.
+
+    It may also declare one of them itself, to see it as it was typed.
+    """
+
+    def decorate(command: Command) -> Command:
+        _, *own = inspect.signature(command, eval_str=True).parameters.values()
+        shared = inspect.signature(settings, eval_str=True).parameters
+        names = [x.name for x in own]
+        added = [x for name, x in shared.items() if name not in (*names, without)]
+
+        def run(*arguments: Any, **given: Any) -> None:
+            chosen = settings(**{name: x for name, x in given.items() if name in shared})
+            command(chosen, *arguments, **{name: x for name, x in given.items() if name in names})
+
+        run.__name__, run.__doc__, run.__annotations__ = command.__name__, command.__doc__, {}
+        vars(run)["__signature__"] = inspect.Signature([*own, *added])
+        return run
+
+    return decorate
 
 
 def require_source(model: Path) -> None:

@@ -14,24 +14,17 @@ from tilewright.progress import working
 from tilewright.runtime.files import checked_path
 
 
+@options.compiles()
 def run(
+    settings: Options,
     model: options.ModelPath,
     inputs: options.Inputs = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .npz file to write.")] = None,
-    target: options.Target = "host",
     emulator: Annotated[
         str | None, Option(help="A command that runs the target's programs.")
     ] = None,
     threads: options.Threads = None,
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
     precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
-    strict: options.Strict = True,
     cache: options.Cache = True,
     mapped: Annotated[
         bool, Option("--mapped", help="Share the weights' file, which nothing may then write to.")
@@ -44,18 +37,6 @@ def run(
 
     options.refuse_overwriting(model, inputs, output)
     feed = options.read_arrays(inputs) if inputs else {}
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        optimize,
-        precision,
-        only,
-        state,
-        strict,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     if model.suffix == ".tw":
         if settings != Options() or precision is not None:
             raise Error(f"{model} is already compiled, so it takes no options of the compiler")
@@ -75,7 +56,9 @@ def run(
         say(f"{name}:{kind}" + ("" if output else f"\n{array}"))
 
 
+@options.compiles()
 def compile(
+    settings: Options,
     model: options.ModelPath,
     output: Annotated[Path | None, Option("--output", "-o", help="The .tw file to write.")] = None,
     export: Annotated[
@@ -83,15 +66,6 @@ def compile(
     ] = None,
     name: Annotated[str, Option(help="The prefix of the export's files and symbols.")] = "model",
     target: options.Targets = None,
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
-    precision: options.Precision = None,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
-    strict: options.Strict = True,
 ) -> None:
     """Compiles a model to a .tw file, or for a C program."""
     from tilewright.pipeline import lower_each
@@ -101,19 +75,6 @@ def compile(
 
     if not output and not export:
         raise Error("say where the result goes: -o FILE.tw, or --export DIR")
-    names = target or "host"
-    settings = options.settings(
-        names,
-        shape,
-        function,
-        optimize,
-        precision,
-        only,
-        state,
-        strict,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     exported = c_export.paths_of(export, name) if export else []
     options.refuse_overwriting(model, None, output, *exported)
     written = []

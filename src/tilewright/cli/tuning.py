@@ -8,26 +8,20 @@ from typer import Option
 
 from tilewright.cli import options
 from tilewright.cli.terminal import say
+from tilewright.options import Options
 from tilewright.runtime.files import write_atomically
 
 
+@options.compiles(without="precision")
 def tune(
+    settings: Options,
     model: options.ModelPath,
     inputs: Annotated[
         list[Path], Option("--input", "-i", help="An .npz file of real inputs. Give several.")
     ],
     error: Annotated[float, Option(help="The budget for each output, in relative L2.")] = 0.02,
     output: Annotated[Path | None, Option("--output", "-o", help="The JSON file to write.")] = None,
-    target: options.Target = "host",
     threads: options.Threads = None,
-    shape: options.Shapes = None,
-    function: options.Function = None,
-    optimize: options.Optimize = True,
-    only: options.Only = None,
-    state: options.State = None,
-    operators: options.Operators = None,
-    skip_padding: options.SkipPadding = False,
-    strict: options.Strict = True,
 ) -> None:
     """Finds a fast precision for each node within a budget of error, as JSON for --precision."""
     from tilewright.reports.tuning import search
@@ -35,18 +29,6 @@ def tune(
     options.require_source(model)
     for path in inputs:
         options.refuse_overwriting(model, path, output)
-    settings = options.settings(
-        target,
-        shape,
-        function,
-        optimize,
-        None,
-        only,
-        state,
-        strict,
-        operators=operators,
-        skip_padding=skip_padding,
-    )
     found = search(model, [*map(options.read_arrays, inputs)], error, settings, threads)
     text = json.dumps(found.precision, indent=2)
     if output:
