@@ -248,6 +248,23 @@ def test_a_later_call_is_refused_without_fallback_or_the_same_file(tmp_path):
     assert lenient.run(None, {**X, "k": np.array(1)})[0].tolist() == [9, 8]
 
 
+def test_a_method_that_only_onnx_runtime_has_hands_over_when_it_is_called():
+    source = parse("(float[2] x) => (float[2] y) { y = Neg(x) }").SerializeToString()
+    assert not hasattr(tw.InferenceSession(source, fallback=False), "get_input_memory_infos")
+    session = tw.InferenceSession(source)
+    assert hasattr(session, "get_input_memory_infos") and not hasattr(session, "get_nothing")
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X["x"])
+    binding.bind_ortvalue_output("y", session.create_ortvalue_from_shape_and_type([2], 1, "cpu"))
+    session.run_with_iobinding(binding)
+    assert listed(binding.get_outputs_as_ortvaluevector()) == [[-1, -2]]
+    assert not session._handed_over
+    with pytest.warns(tw.FallbackWarning, match="get_input_memory_infos") as caught:
+        assert [x.name for x in session.get_input_memory_infos()] == ["Cpu"]
+    assert [x.filename for x in caught] == [__file__]
+    assert listed(session.run(None, X)) == [[-1, -2]]
+
+
 @pytest.mark.slow
 def test_a_pipeline_that_reads_text():
     from skl2onnx import to_onnx

@@ -69,3 +69,24 @@ def test_rapidocr():
     assert texts == theirs[0] == lines
     assert boxes == theirs[1]
     assert_close(scores, theirs[2], 1e-4)
+
+
+def find_cells(rows, columns):
+    from rapid_table import table_structure
+
+    page = Image.new("RGB", (110 * columns + 20, 50 * rows + 20), "white")
+    draw = ImageDraw.Draw(page)
+    for row, column in np.ndindex(rows, columns):
+        left, top = 10 + 110 * column, 10 + 50 * row
+        draw.rectangle((left, top, left + 110, top + 50), outline="black")
+        draw.text((left + 15, top + 12), f"Cell {row}{column}", "black", font_size=22)
+    model = Path(table_structure.__file__).parents[1] / "models" / "slanet-plus.onnx"
+    return table_structure.TableStructurer({"model_path": str(model)})(np.array(page))[:2]
+
+
+def test_rapid_table():
+    """Its model is Paddle's export, with two loops whose values begin as scalars."""
+    pytest.importorskip("rapid_table", reason="it needs a Python before 3.13")
+    (tags, boxes), (their_tags, their_boxes) = ours_and_theirs(find_cells, 3, 4)
+    assert tags == their_tags and tags.count("<tr>") == 3
+    assert_close(boxes, their_boxes, 1e-4)

@@ -1,6 +1,7 @@
 """Files of every format version keep loading. Add to `saved/`, and never regenerate it."""
 
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -26,10 +27,19 @@ def test_an_old_file_runs(path):
 
 
 @each_file(".tw")
-def test_an_old_file_says_that_it_cannot_notice_weights_in_a_sessions_options(path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    with pytest.warns(UserWarning, match="add_initializer"):
-        tw.InferenceSession(path, onnxruntime.SessionOptions())
+def test_an_old_file_refuses_a_sessions_options_only_if_they_may_hold_weights(path):
+    """In a process of its own, where no other test's `OrtValue` lives."""
+    pytest.importorskip("onnxruntime")
+    program = f"""if True:
+        import numpy, onnxruntime, tilewright
+        options = onnxruntime.SessionOptions()
+        print(len(tilewright.InferenceSession({str(path)!r}, options).get_outputs()))
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(numpy.float32([1]))
+        options.add_initializer("w", value)
+        tilewright.InferenceSession({str(path)!r}, options)"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert int(done.stdout) == len(tw.load(path).outputs)
+    assert "Error: " in done.stderr and "add_initializer in sess_options could" in done.stderr
 
 
 @each_file(".model.pickle")

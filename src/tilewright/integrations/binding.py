@@ -204,6 +204,8 @@ class IOBinding:
         """In the order in which they were first bound."""
         return [OrtValue(None) if value is None else value for value in self._results.values()]
 
+    get_outputs_as_ortvaluevector = get_outputs
+
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [deepcopy(contents_of(value)) for value in self.get_outputs()]
 

@@ -24,6 +24,13 @@ def their_session_class() -> Any:
     return home.InferenceSession
 
 
+def is_their_method(name: str) -> bool:
+    try:
+        return not name.startswith("_") and callable(getattr(their_session_class(), name, None))
+    except ImportError:
+        return False
+
+
 @record
 class Spare:
     """What ONNX Runtime needs to open a session's model, should it come to that."""

@@ -17,10 +17,11 @@ import numpy as np
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.integrations.descriptions import ModelMetadata, NodeArg, node_arg
 from tilewright.integrations.handover import HandedOver, Spare
-from tilewright.integrations.ort_errors import also, warn
+from tilewright.integrations.ort_errors import also
 from tilewright.integrations.ort_options import (
     HeldByOptions,
     adapter_inputs,
+    any_value_lives,
     data_folder_of,
     entry_of,
     is_native,
@@ -202,10 +203,10 @@ def _open(source: Any, options: Any, settings: Settings, spare: Spare | None) ->
         model = _model(source, options, settings, weights)
         spare = None  # By the time of a later call, the caller may have freed those weights.
     assert model
-    if held and is_saved(source) and not model._interface.statement.fields:
-        warn(
-            f"{source} does not list its weights, so add_initializer in sess_options would go "
-            "unnoticed and have no effect: compile it again, or pass a tilewright.SessionOptions"
+    if held and is_saved(source) and not model._interface.statement.fields and any_value_lives():
+        raise Error(
+            f"{source} does not list its weights, so add_initializer in sess_options could go "
+            "unnoticed: compile it again, or pass a tilewright.SessionOptions"
         )
     opened = Opened(model, entry_of(options, _FLUSH_SUBNORMALS) == "1")
     opened.fixed_sizes = held.sizes_among(opened.size_names) if held else {}

@@ -5,6 +5,7 @@ probe with them: a tiny model, whose outputs show what it was given.
 """
 
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -136,6 +137,14 @@ class HeldByOptions:
         if folder and folder != entry_of(options, DATA_FOLDER):
             options.add_session_config_entry(DATA_FOLDER, folder)
         return options
+
+
+def any_value_lives() -> bool:
+    """Whether any options can hold a weight, since `add_initializer` only borrows an `OrtValue`."""
+    from onnxruntime.capi import onnxruntime_inference_collection as home
+
+    values = (x for x in gc.get_objects() if issubclass(type(x), OrtValue | home.OrtValue))
+    return any("_ortvalue" in vars(x) for x in values)
 
 
 def adapter_inputs(run_options: Any, ports: Sequence[Port]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from tilewright.errors import Error, InputError, UnsupportedError
 from tilewright.integrations.binding import IOBinding, OrtValue, contents_of
 from tilewright.integrations.descriptions import ModelMetadata, NodeArg
-from tilewright.integrations.handover import HandedOver
+from tilewright.integrations.handover import HandedOver, is_their_method
 from tilewright.integrations.opening import Opened, Settings, is_saved, open_model
 from tilewright.integrations.ort_errors import also, as_ours, of_loading, of_running, warn
 from tilewright.integrations.ort_options import is_native
@@ -164,10 +164,24 @@ class InferenceSession:
         return opened if isinstance(opened, HandedOver) else None
 
     def __getattr__(self, name: str) -> Any:
-        """A session that was handed over has all of ONNX Runtime's methods."""
+        """A session that was handed over has all of ONNX Runtime's methods, and any may be."""
         if self._handed_over and not name.startswith("__"):
             return getattr(self._handed_over, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        opened = vars(self).get("_opened")
+        if not (opened and opened.spare and is_their_method(name)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def method(*arguments: Any, **keywords: Any) -> Any:
+            self._hand_over(opened, UnsupportedError(f"a compiled session has no method {name}"))
+            return getattr(self._opened, name)(*arguments, **keywords)
+
+        return method
+
+    def _hand_over(self, opened: Opened, refusal: Error) -> None:
+        assert opened.spare
+        with shielded(), _HANDING_OVER:
+            if self._opened is opened:  # Or another thread has done it.
+                self._opened = self._adopted(opened.spare.take_over(refusal))
 
     def __getstate__(self) -> dict[str, Any]:
         options = self._sess_options
@@ -205,6 +219,9 @@ class InferenceSession:
         if not self._handed_over:  # Or it may hold what only ONNX Runtime can read.
             feed = {name: contents_of(value) for name, value in feed.items()}
         return list(map(OrtValue, self._outputs_for(output_names, feed, run_options, adapted=True)))
+
+    def create_ortvalue_from_shape_and_type(self, *arguments: Any, **keywords: Any) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(*arguments, **keywords)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -263,9 +280,7 @@ class InferenceSession:
             refusal = of_running(error, opened.model._interface, feed)
             if not (opened.spare and isinstance(error, UnsupportedError)):
                 raise
-        with shielded(), _HANDING_OVER:
-            if self._opened is opened:  # Or another thread has done it.
-                self._opened = self._adopted(opened.spare.take_over(refusal))
+        self._hand_over(opened, refusal)
         return self._outputs_for(listed, feed, options, adapted=adapted, bound=bound)
 
     # The model
