@@ -6,7 +6,7 @@ from functools import partial
 from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.composites import Gelu
-from tilewright.ir.dtypes import F32, FLOATS, SIGNED, working_type
+from tilewright.ir.dtypes import F32, F64, FLOATS, SIGNED, working_type
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.functions import Function
 from tilewright.ir.graph import Graph, Node
@@ -82,7 +82,12 @@ def _divide(name: str, b: Builder, x: Value, y: Value) -> Value:
         return b.arith(name, x, y)
     zero = b.compare("eq", y, 0)
     minus_one = b.compare("eq", y, -1) if x.dtype in SIGNED else zero
-    result = b.arith(name, x, b.select(zero | minus_one, 1, y))
+    y = b.select(zero | minus_one, 1, y)
+    if y.type.shape and x.dtype.itemsize <= 4:  # No vector unit divides integers. This is exact.
+        quotient = b.convert(b.convert(x, F64) / b.convert(y, F64), x.dtype)
+        result = quotient if name == "div" else x - quotient * y
+    else:
+        result = b.arith(name, x, y)
     return b.select(zero, 0, b.select(minus_one, -x, result)) if name == "div" else result
 
 

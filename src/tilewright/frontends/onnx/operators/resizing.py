@@ -18,7 +18,7 @@ from tilewright.ir.builder import Builder, normal_axis
 from tilewright.ir.dtypes import F32, F64
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Node, expect
-from tilewright.ir.sizes import Expr, Size
+from tilewright.ir.sizes import Expr, Size, estimate
 
 
 def _scaled_length(b: Builder, size: Size, scale: Node) -> Size:
@@ -71,6 +71,14 @@ def _resampling(node: OnnxNode) -> Resampling:
     )
 
 
+def _likely_grows(axis: int, stretch: Stretch) -> bool:
+    """Where only the run can tell, an image is taken to, and a batch or its channels not."""
+    over, under = scalar_of(stretch.over), scalar_of(stretch.under)
+    if over is not None and under is not None:
+        return over > under
+    return axis > 1 and estimate(stretch.length) >= estimate(stretch.size)
+
+
 @operator("Resize", "Upsample")
 def resize(b: Builder, node: OnnxNode) -> Node:
     x, how = node[0], _resampling(node)
@@ -78,7 +86,9 @@ def resize(b: Builder, node: OnnxNode) -> Node:
     stretches = _stretches(b, node, [x.shape[axis] for axis in axes])
     crops = how.mapping == "tf_crop_and_resize"
     roi = b.cast(b.conform(node[1], [2 * len(axes)]), F64) if crops else None
-    for i, (axis, stretch) in enumerate(zip(axes, stretches, strict=True)):
+    # The last axis takes gathers, so it is resized while the others are at their shortest.
+    grows = list(map(_likely_grows, axes, stretches))
+    for i in sorted(range(len(axes)), key=lambda i: (grows[i], -axes[i] if grows[i] else axes[i])):
         region = [b.element(roi, j) for j in (i, len(axes) + i)] if roi else []
-        x = resize_axis(b, x, axis, stretch, how, region)
+        x = resize_axis(b, x, axes[i], stretches[i], how, region)
     return narrowed(b, x, node[0].dtype)
