@@ -15,7 +15,7 @@ from tilewright.ir.sizes import Size
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
 from tilewright.targets.fleet import Fleet, shared_width
-from tilewright.targets.tiles import tiled_for, tiled_for_format
+from tilewright.targets.tiles import tiled_for, tiled_for_format, tiled_for_panels
 
 MOST_ROWS = 144
 MOST_WORDS = 400
@@ -23,6 +23,9 @@ MOST_WORDS = 400
 
 MOST_PANELS = 4
 """How many panels of B one task takes."""
+
+NARROW_PANEL = 16
+"""A row of it is one cache line."""
 
 
 @record
@@ -39,6 +42,8 @@ class Plan:
     depth: int = MOST_WORDS
     panels: int = MOST_PANELS
     """The most rows of A, steps of K and panels of B in a block."""
+    abreast: int = 1
+    """How many panels a tile spans. Narrow panels let threads divide the columns more finely."""
 
     @staticmethod
     def of(instruction: ProductInstruction, columns: Size, packed: DType | None = None) -> Plan:
@@ -54,6 +59,18 @@ class Plan:
     def shared_by(self, fleet: Fleet, columns: int) -> Plan:
         """With panels that the other targets of a file can read too, if that costs little."""
         return replace(self, width=shared_width(fleet, self.instruction, columns))
+
+    @staticmethod
+    def in_narrow_panels(instruction: ProductInstruction, columns: int, packed: DType) -> Plan:
+        """Every target has the same ones, and threads can divide few columns among them."""
+        width = min(NARROW_PANEL, instruction.panel_width(columns))
+        instruction = tiled_for_panels(instruction, width, -(-columns // width))
+        return Plan(instruction, width, packed, abreast=max(instruction.tile[1] // width, 1))
+
+    @property
+    def product_width(self) -> int:
+        """The length of a row of sums."""
+        return self.abreast * self.width
 
     @property
     def sums(self) -> DType:
@@ -84,6 +101,7 @@ class Plan:
         x = self.instruction
         operands = self.format or f"{short_name(x.left)}*{short_name(x.right)}"
         panels = f"{'packed' if self.packed else 'copied'} panels of {self.width}"
+        panels += f", {self.abreast} abreast" if self.abreast > 1 else ""
         return (
             f"({operands}, {panels}, blocks of {self.rows}x{self.depth}x{self.panels * self.width})"
         )

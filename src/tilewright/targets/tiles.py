@@ -37,6 +37,21 @@ def tiled_for(instruction: ProductInstruction, columns: Size) -> ProductInstruct
     return wide if wide_cost * LEAST_GAIN < usual_cost else instruction
 
 
+def tiled_for_panels(instruction: ProductInstruction, width: int, count: int) -> ProductInstruction:
+    """With a tile that spans several of `count` panels. Those left over are taken one by one."""
+    (rows, widest), lanes = instruction.tile, instruction.shape.n
+    tiles = [(rows, n * width) for n in range(widest // width, 0, -1)]
+    if (height := rows * widest // (WIDE_ROW * lanes)) >= FEWEST_ROWS:
+        tiles.append((height, WIDE_ROW * lanes))
+
+    def cost(tile: tuple[int, int]) -> float:
+        rest = count * width % tile[1]
+        whole = instruction.cost(tile[1], count * width - rest)
+        return whole * (LEAST_GAIN if tile[0] < rows else 1) + instruction.cost(width, rest)
+
+    return replace(instruction, tile=min(tiles, key=cost))
+
+
 def tiled_for_format(
     instruction: ProductInstruction, format: NumberFormat, columns: Size, depth: Size
 ) -> ProductInstruction:

@@ -237,6 +237,9 @@ class Builder:
     def read_rows(self, type: Type, addresses: Values) -> Value:
         return self.emit(ir.ReadRows(), addresses, type)
 
+    def read_panels(self, type: Type, stride: Operand, addresses: Values) -> Value:
+        return self.emit(ir.ReadPanels(), [self.value(stride), *addresses], type)
+
     def write_tile(
         self,
         tile: Value,

@@ -367,6 +367,11 @@ class ReadRows(Op):
 
 
 @record
+class ReadPanels(Op):
+    """`(stride, *addresses)`: a frozen read of a tile, whose columns lie in several equal parts."""
+
+
+@record
 class WriteTile(Op):
     """`(tile, address, stride[, rows, columns])`, laid out as for `ReadTile`."""
 

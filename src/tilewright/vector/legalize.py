@@ -143,6 +143,11 @@ class _Splitter:
                 self.frozen[results[0]] = TileAccess(
                     results[0].type, first, b.constant(0), (), False, rows
                 )
+            case ir.ReadPanels():
+                stride, *panels = self._flat(operands)
+                self.frozen[results[0]] = TileAccess(
+                    results[0].type, panels[0], stride, (), False, panels=panels
+                )
             case ir.WriteTile(transposed):
                 destination = self._transfer(operands[0].type, operands[1:], transposed)
                 unit.write(b, self._flat(operands[:1]), destination)

@@ -157,12 +157,15 @@ def _flipped(where: TileAccess) -> TileAccess:
 
 def _element(b: Builder, where: TileAccess, row: int, column: int) -> Value:
     major, minor = (column, row) if where.transposed else (row, column)
-    dtype = where.type.dtype
+    address, dtype = where.address, where.type.dtype
     if where.rows:
         return b.offset(where.rows[major], minor, dtype)
+    if where.panels:
+        panel, minor = divmod(minor, where.type.shape[1] // len(where.panels))
+        address = where.panels[panel]
     if where.stride.constant is not None:
-        return b.offset(where.address, where.stride.constant * major + minor, dtype)
-    return b.offset(b.offset(where.address, where.stride * major, dtype), minor, dtype)
+        return b.offset(address, where.stride.constant * major + minor, dtype)
+    return b.offset(b.offset(address, where.stride * major, dtype), minor, dtype)
 
 
 def _within(b: Builder, line: TileLine, lanes: Value) -> Value:

@@ -60,6 +60,9 @@ def _fits(op: ir.Op, operands: list[Type], results: list[Type], blocks: Sequence
             return tile.is_tile and _is_place(operands)
         case ir.ReadRows(), _, [tile]:
             return tile.is_tile and not tile.scalable and operands == [POINTER] * tile.shape[0]
+        case ir.ReadPanels(), [_, _, *_], [tile] if tile.is_tile and not tile.scalable:
+            panels = len(operands) - 1
+            return operands == [INDEX, *[POINTER] * panels] and tile.shape[1] % panels == 0
         case ir.WriteTile(), [tile, *place], []:
             return tile.is_tile and _is_place(place)
         case ir.Line(0 | 1 as axis, int(position)), [tile], [line] if tile.is_tile:
@@ -85,7 +88,9 @@ def _fits(op: ir.Op, operands: list[Type], results: list[Type], blocks: Sequence
             return operands == [Type(BOOL)] and passes == [True, True]
         case ir.Arith() | ir.Line() | ir.Spread() | ir.OuterProduct() | ir.Contract(), _, _:
             return False
-        case ir.ReadTile() | ir.ReadRows() | ir.WriteTile() | ir.NewTile() | ir.Stack(), _, _:
+        case ir.ReadTile() | ir.ReadRows() | ir.ReadPanels() | ir.WriteTile(), _, _:
+            return False
+        case ir.NewTile() | ir.Stack(), _, _:
             return False
         case ir.Compare() | ir.Select() | ir.Convert() | ir.Bitcast() | ir.Splat(), _, _:
             return False

@@ -48,6 +48,8 @@ class TileAccess:
     transposed: bool
     rows: Values = ()
     """The address of each row, if they have no stride."""
+    panels: Values = ()
+    """The address of each equal part of the columns, if they lie apart."""
 
 
 @record

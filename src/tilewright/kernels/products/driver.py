@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from tilewright.ir.sizes import Size, maximum, minimum
+from tilewright.ir.sizes import Size, maximum, minimum, round_up
 from tilewright.kernels.blocks import odd_lines
 from tilewright.kernels.launches import CallSite, Work, Worker, is_last_of, poll
 from tilewright.kernels.products.cuts import Axis, Cell, Cuts, Grid
@@ -59,7 +59,8 @@ class Walk:
             depth=Axis.of(keep, cuts.depth, maximum(cuts.depth.count, 1)),
             columns=keep.size(cuts.columns),
             width=keep.size(plan.width),
-            abreast=keep.size(self._abreast),
+            abreast=keep.size(plan.abreast),
+            abreast_of_one=keep.size(self._abreast_of_one),
             parts=keep.size(self.parts),
             a_pitch=keep.size(self.a.pitch),
             itemsize=keep.size(plan.sums.itemsize),
@@ -75,8 +76,9 @@ class Walk:
     def working_room(self, site: CallSite, keep: Captures) -> dict[str, Any]:
         """The driver's fields that depend on the size of a cell, and on the layout of A."""
         plan, cuts = self.plan, self.cuts
-        rows = cuts.most_rows * maximum(self.together, self._is_deep * cuts.groups.size)
-        pitch = odd_lines(maximum(rows, self._abreast) * plan.width, plan.sums)
+        held = maximum(self.together, self._is_deep * cuts.groups.size)
+        rows = cuts.most_rows * round_up(held, plan.abreast)
+        pitch = odd_lines(maximum(rows, self._abreast_of_one) * plan.width, plan.sums)
         return {
             "totals": keep.size(site.reserve(plan.sums, self.parts * pitch)),
             "pitch": keep.size(pitch),
@@ -89,8 +91,9 @@ class Walk:
         return minimum(maximum(self.cuts.depth.count, 1) - 1, 1)
 
     @property
-    def _abreast(self) -> Size:
-        return self.cuts.groups.size if self.b.pitch != 0 else 1
+    def _abreast_of_one(self) -> Size:
+        takes_group = self.b.pitch != 0 and self.plan.abreast == 1
+        return self.cuts.groups.size if takes_group else self.plan.abreast
 
 
 @record
@@ -100,7 +103,8 @@ class Driver(Worker):
     columns: Size
     width: Size
     abreast: Size
-    """How many panels a single row takes at once. Their results then lie side by side."""
+    abreast_of_one: Size
+    """How many panels rows take at once, and a single row. Their results lie side by side."""
     parts: Size
     a_pitch: Size
     """The bytes from one part's block of A to the next one's."""
@@ -129,7 +133,8 @@ class Driver(Worker):
         return frame.invoke(self.a, 0, cell.item, *cell.rows, *depth, gives=POINTER)
 
     def finish(self, frame: Frame, cell: Cell, columns: Range, totals: Value) -> None:
-        frame.invoke(self.sink, cell.item, *cell.rows, *columns, totals, self.width, self.pitch)
+        block = totals, self.abreast * self.width, self.pitch
+        frame.invoke(self.sink, cell.item, *cell.rows, *columns, *block)
 
     def multiply_cell(
         self,
@@ -143,7 +148,7 @@ class Driver(Worker):
         """A joint product has a `fetch` and a `finish` of its own."""
         b, (item, rows, (first, panels)) = frame.b, cell
         width, parts, end = b.size(self.width), b.size(self.parts), first + panels
-        abreast = b.select(rows[1] > 1, 1, b.size(self.abreast))
+        abreast = b.select(rows[1] > 1, b.size(self.abreast), b.size(self.abreast_of_one))
         panel_bytes = rows[1] * b.size(self.width * self.itemsize)
         with b.loop(0, b.size(self.depth.count)) as step:
             with b.when(is_last_of(b, step, BLOCKS_PER_POLL)):

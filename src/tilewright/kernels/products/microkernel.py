@@ -47,6 +47,8 @@ class Arguments(NamedTuple):
     """Whether to add to the product, and not overwrite it."""
     pace: Value
     """The bytes from one prefetch to the next."""
+    pitch: Value
+    """The bytes from one panel to the next, if a tile spans several."""
 
 
 @record
@@ -54,12 +56,15 @@ class Microkernel(Routine):
     instruction: ProductInstruction
     panel_dtype: DType
     width: int
+    columns: int
+    """How many it computes: those of a panel, the first of those, or those of several panels."""
+    product_width: int
     by_columns: bool
     prefetches: bool
     format: NumberFormat | None = None
     is_listed: bool = False
     """Whether A is an indirection table, with an address for each group of each row."""
-    parameters = (POINTER,) * 4 + (INDEX,) * 6
+    parameters = (POINTER,) * 4 + (INDEX,) * 7
 
     @property
     def unroll(self) -> int:
@@ -83,7 +88,7 @@ class Microkernel(Routine):
         cache while all of the rows pass.
         """
         (height, widest), dtype = self.instruction.tile, self.instruction.result
-        width = self.width if self.width <= widest else gcd(self.width, widest)
+        width = self.columns if self.columns <= widest else gcd(self.columns, widest)
 
         def sliver(column: Value, carried: Values) -> Values:
             def tile(
@@ -105,10 +110,10 @@ class Microkernel(Routine):
             return carried
 
         whole = given.rows - b.arith("rem", given.rows, height)
-        if width == self.width:
+        if width == self.columns:
             sliver(b.constant(0), [given.upcoming])
         else:
-            b.fold(0, self.width, width, [given.upcoming], sliver)
+            b.fold(0, self.columns, width, [given.upcoming], sliver)
 
     def _cover_with_masks(self, b: Builder, target: Target, given: Arguments) -> None:
         """With a tile whose size is known only at run time."""
@@ -117,7 +122,7 @@ class Microkernel(Routine):
 
         def strip(row: Value, carried: Values) -> Values:
             tile = partial(self._tile, b, target, type, self.unroll, row)
-            return b.fold(0, self.width, width, carried, tile)
+            return b.fold(0, self.columns, width, carried, tile)
 
         b.fold(0, given.rows, height, [given.upcoming], strip)
 
@@ -152,11 +157,12 @@ class _Tile:
         apart = b.constant(1) if kernel.by_columns or kernel.is_listed else given.stride
         self.a = b.offset(given.a, row * apart, I64 if kernel.is_listed else self.a_word)
         self.panel = b.offset(given.panel, column, self.b_word)
-        self.product = b.offset(given.product, row * kernel.width + column, type.dtype)
-        self.bounds = [given.rows - row, kernel.width - column] if type.scalable else []
+        self.product = b.offset(given.product, row * kernel.product_width + column, type.dtype)
+        self.bounds = [given.rows - row, kernel.columns - column] if type.scalable else []
+        self.abreast = max(kernel.columns // kernel.width, 1)
 
     def sum_all(self, unroll: int, upcoming: Values) -> Values:
-        b, depth, width = self.b, self.given.depth, self.kernel.width
+        b, depth, width = self.b, self.given.depth, self.kernel.product_width
         stored, wanted = self.kernel.panel_dtype, self.instruction.right
 
         def steps(count: int, k: Value, carried: Values) -> Values:
@@ -292,13 +298,16 @@ class _Tile:
         )
 
     def _right_tile(self, panel: Value, k: Operand, count: int, depth: Operand) -> Value:
-        return self.b.read_tile(
-            Type.mixed(self.b_word, (count, self.type.shape[1]), [False, self.type.scalable]),
-            self._down_panel(panel, k),
-            self.kernel.width,
-            [depth, self.bounds[1]] if self.bounds else [],
-            frozen=True,
-        )
+        type = Type.mixed(self.b_word, (count, self.type.shape[1]), [False, self.type.scalable])
+        start, width = self._down_panel(panel, k), self.kernel.width
+        if self.abreast > 1:
+            return self.b.read_panels(type, width, self._in_each_panel(start))
+        bounds = [depth, self.bounds[1]] if self.bounds else []
+        return self.b.read_tile(type, start, width, bounds, frozen=True)
+
+    def _in_each_panel(self, address: Value) -> Values:
+        others = (self.b.offset(address, self.given.pitch * i) for i in range(1, self.abreast))
+        return [address, *others]
 
     def _columns(self, a: Values, k: Operand, count: int) -> list[Value]:
         tile = self._left_tile(a, k, count, count)
@@ -313,9 +322,10 @@ class _Tile:
 
     def _prefetch(self, ahead: Value, rows: float) -> Value:
         """All before the steps, as one between two makes LLVM load all of A first, and spill it."""
-        covered = self.kernel.width if self.type.scalable else self.type.shape[1]
+        covered = self.kernel.width if self.type.scalable else self.type.shape[1] // self.abreast
         lines = -(-covered * self.b_word.itemsize // CACHE_LINE)
         for _ in range(ceil(rows * lines / self.share) if self.kernel.prefetches else 0):
-            self.b.prefetch(ahead)
+            for address in self._in_each_panel(ahead):
+                self.b.prefetch(address)
             ahead = self.b.offset(ahead, self.given.pace * self.share)
         return ahead

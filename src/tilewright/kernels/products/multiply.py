@@ -52,8 +52,8 @@ class _Operands:
 class Multiply(ClosureRoutine):
     """Takes A, the first panel, the first product and what to prefetch after the last panel.
 
-    Then the counts of rows, panels and steps, and whether to resume. Only a single row is given
-    several panels.
+    Then the counts of rows, panels and steps, and whether to resume. It is given several panels
+    only for a single row, or as many as the plan takes abreast.
     """
 
     plan: Plan
@@ -69,14 +69,34 @@ class Multiply(ClosureRoutine):
         rows, panels, depth, resume = map(b.name, arguments[4:])
         left = Left(a, self.stride, self.by_columns, plan.instruction, self.is_listed)
 
+        alone = left
+        if plan.abreast > 1:  # One panel needs the tallest tile, to keep the FMAs busy.
+            alone = replace(left, instruction=frame.target.multiply_add(plan.sums))
+
+        def panel_at(address: Value, ahead: Value) -> Panel:
+            stored = plan.packed or plan.instruction.right
+            return Panel(
+                address,
+                stored,
+                plan.width,
+                ahead if plan.packed else None,
+                None,
+                self.panel_pitch,
+                plan.product_width,
+            )
+
         def in_turn() -> tuple[()]:
             with b.each(panels) as i:
                 address, following = (b.at(first, n * self.panel_pitch) for n in (i, i + 1))
                 ahead = b.select(b.size(i + 1) < b.size(panels), following, upcoming)
-                stored = plan.packed or plan.instruction.right
-                panel = Panel(address, stored, plan.width, ahead if plan.packed else None)
                 to = b.at(product, i * plan.width, plan.sums)
-                self._multiply(frame, _Operands(left, panel, to, rows, depth, resume))
+                operands = _Operands(alone, panel_at(address, ahead), to, rows, depth, resume)
+                self._multiply(frame, operands)
+            return ()
+
+        def abreast() -> tuple[()]:
+            all_of = replace(panel_at(first, upcoming), columns=plan.product_width)
+            multiply(frame, left, all_of, product, rows, depth, resume)
             return ()
 
         def at_once() -> tuple[()]:
@@ -86,7 +106,9 @@ class Multiply(ClosureRoutine):
             return ()
 
         is_fma = plan.sums in FLOATS and plan.instruction.is_plain
-        if is_fma and plan.packed and not plan.format:
+        if plan.abreast > 1:
+            b.branch(b.size(panels) >= plan.abreast, abreast, in_turn)
+        elif is_fma and plan.packed and not plan.format:
             b.branch(b.size(panels) >= FEWEST_PANELS, at_once, in_turn)
         else:
             in_turn()

@@ -42,6 +42,11 @@ class Panel:
     width: int
     upcoming: Value | None = None
     """The panel after this one, if it must be fetched from memory meanwhile."""
+    columns: int | None = None
+    """How many to multiply, if not all. Any more are in the next panels, `pitch` bytes apart."""
+    pitch: Size = 0
+    product_width: int | None = None
+    """The length of the product's rows, if it is more than `width`."""
 
 
 def multiply(
@@ -81,13 +86,14 @@ def _call(
     format: NumberFormat | None = None,
 ) -> None:
     b, x, prefetches = frame.b, a.instruction, panel.upcoming is not None
-    layout = panel.dtype, panel.width, a.by_columns, prefetches, format, a.is_listed
+    widths = panel.width, panel.columns or panel.width, panel.product_width or panel.width
+    layout = panel.dtype, *widths, a.by_columns, prefetches, format, a.is_listed
     addresses = a.address, panel.address, product, panel.upcoming or panel.address
 
     def call(kernel: Microkernel) -> tuple[()]:
         # Spread over all the tiles of the block, so that the memory system is never flooded.
         pace = ceil_div(CACHE_LINE, b.let(ceil_div(rows, kernel.instruction.height)))
-        frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace)
+        frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace, panel.pitch)
         return ()
 
     if not isinstance(x, StripInstruction):

@@ -7,7 +7,10 @@ The transforms mix all of a tile's pixels, so a huge one would drown the outputs
 windows. The sink sees that in the sizes of the outputs, and has the small ones summed directly.
 """
 
-from contextlib import ExitStack
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from math import prod
 
@@ -37,7 +40,10 @@ from tilewright.vector.ir import INDEX, POINTER, Value
 
 WIDEST_RANGE = 8
 """An output keeps Winograd's result if it is no more than so many times smaller than the largest
-in its tile, summed over a panel's channels. Its error is then within that many roundings."""
+in its tile, summed over some channels. Its error is then within that many roundings."""
+
+DEEP_TILE = 4096
+"""So many products for each channel of a tile hide the cost of judging each panel by itself."""
 
 
 def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
@@ -47,7 +53,8 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     tiles, most = node.shape[0] * product(layer.grid), plan.rows
     # Each block reads all of the weights, and each group of panels repeats the transform.
     panels = ceil_div(node.shape[-1], plan.width)
-    groups = Blocks.even(panels, ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1)))
+    wanted = ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1))
+    groups = Blocks.even(panels, wanted, layer.judged_together)
     rows, depth = Blocks.even(tiles, ceil_div(tiles, most)), Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], groups, depth)
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width
@@ -69,6 +76,40 @@ class _Grid:
         return item, *map(Tiling.first_output, self.axes, numbers)
 
 
+@record
+class _Tile:
+    """The outputs of one tile that lie within the image."""
+
+    axes: tuple[Tiling, ...]
+    sides: Shape
+    item: Size
+    firsts: Index
+    counts: Shape
+
+    @staticmethod
+    def at(frame: Frame, grid: _Grid, sides: Shape, number: Size) -> _Tile:
+        item, *firsts = grid.corner(frame, number)
+        counts = (
+            frame.b.let(minimum(ceil_div(side - first, axis.dilation), axis.tile))
+            for axis, side, first in zip(grid.axes, sides, firsts, strict=True)
+        )
+        return _Tile(grid.axes, sides, item, (*firsts,), (*counts,))
+
+    @property
+    def length(self) -> Size:
+        """Of a line."""
+        return self.counts[-1]
+
+    @contextmanager
+    def lines(self, frame: Frame) -> Iterator[tuple[Size, Size]]:
+        """A loop that gives where each starts: in the image, and among the tile's outputs."""
+        with ExitStack() as loops:
+            line = *(loops.enter_context(frame.b.each(count)) for count in self.counts[:-1]), 0
+            steps = zip(self.axes, self.firsts, line, strict=True)
+            pixel = flatten(tuple(at + n * x.dilation for x, at, n in steps), self.sides)
+            yield frame.b.let(pixel), flatten(line, tuple(axis.tile for axis in self.axes))
+
+
 class _Layer:
     def __init__(self, site: CallSite, node: Node, op: Winograd) -> None:
         self.site, self.node, self.op, self.plan = site, node, op, op.plan
@@ -76,6 +117,8 @@ class _Layer:
         (self.taps,), (self.transformed,) = taps.operands, transformed.operands
         (self.inputs,) = ints(self.image.shape[-1:])
         self.grid = tuple(map(Tiling.count, op.axes, node.shape[1:-1]))
+        self.judged_together = 1 if op.positions * self.inputs >= DEEP_TILE else op.plan.abreast
+        """In panels. No cut may part them, or the bits would depend on it."""
 
     def _grid(self, keep: Captures) -> _Grid:
         """Dilations stay fixed, as each tile divides by them several times."""
@@ -96,10 +139,11 @@ class _Layer:
 
     def filters(self) -> Block:
         layout = Strided(self.transformed, 0, self.inputs, self.plan.width)
-        return Block(in_place(self.site, 0, layout, 1, product(self.transformed.shape[1:])))
+        source = in_place(self.site, 0, layout, 1, product(self.transformed.shape[1:]))
+        return Block(source, pitch=self.inputs * self.plan.width * F32.itemsize)
 
     def sink(self) -> Closure:
-        site, node, width, keep = self.site, self.node, self.plan.width, Captures()
+        site, node, width, keep = self.site, self.node, self.plan.product_width, Captures()
         last, area = self.op.axes[-1], product(self.op.tile) * width
         epilogue, result = Epilogue.of(site.body, node), Matrix.any_of(node, 1)
         routine = TransformResults(
@@ -107,8 +151,10 @@ class _Layer:
             tuple(map(keep.size, node.shape[1:-1])),
             formula_of(site, keep, self.weights, coordinates("i", self.weights.shape)),
             keep.size(site.reserve(F32, area)),
+            self.plan.width,
+            keep.size(self.judged_together),
             keep.closure(self._direct()),
-            keep.closure(epilogue.sink(site, result, width, area, last.dilation)),
+            keep.closure(epilogue.sink(site, result, self.plan.width, area, last.dilation)),
         )
         return keep.close(routine)
 
@@ -118,9 +164,10 @@ class _Layer:
         patches = Patches(**self.op.windows(self.image.shape).attributes(), groups=1)
         staging = Staging(site, plan, rows, length, Alignment(1, 1))
         a = patches_source(staging, patches, self.image, is_rare=True)
-        closures = a.source, multiplier(site, plan, a, Block(()), rows)
-        taps = keep.word(site.inputs[self.taps])
-        routine = SumDirectly(taps, keep.size(length), *map(keep.closure, closures))
+        taps = Block((), pitch=length * plan.width * F32.itemsize)
+        closures = a.source, multiplier(site, plan, a, taps, rows)
+        address = keep.word(site.inputs[self.taps])
+        routine = SumDirectly(address, keep.size(length), *map(keep.closure, closures))
         return keep.close(routine)
 
 
@@ -171,77 +218,81 @@ class TransformResults(Sink):
     weights: Formula
     """For each channel, what makes its outputs count as much as any other's."""
     room: Size
+    panel: int
+    together: Size
     direct: Slot
     sink: Slot
 
     def define(self, frame: Frame, arguments: Values) -> None:
         b, elements, axes, room = frame.b, frame.elements, self.grid.axes, frame.room(self.room)
-        first, count, pitch = map(b.name, (*arguments[1:3], arguments[7]))
-        column, width = (elements.width * b.name(arguments[i] / elements.width) for i in (3, 6))
+        first, count, columns, pitch = map(b.name, (*arguments[1:3], arguments[4], arguments[7]))
+        column, width = (self.panel * b.name(arguments[i] / self.panel) for i in (3, 6))
         weights, sides = self.weights.nodes(frame)[-1], [axis.positions for axis in axes]
+        panels = b.let(ceil_div(columns, self.panel))
         with b.each(count) as i:
 
             def transform(c: Size) -> None:
                 def read(position: int) -> Value:
-                    return elements.load(arguments[5], position * pitch + i * width + c, F32)
+                    place = position * pitch + i * width + start + c
+                    return elements.load(arguments[5], place, F32)
 
                 for at, value in transforms.of_tile(b, transforms.of_products, axes, sides, read):
-                    elements.store(value, room, at * width + c, F32)
+                    elements.store(value, block, at * width + c, F32)
 
             def measure(c: Size, sums: Values) -> Values:
-                weight = elements.value(weights, (column + c,))
-                outputs = (elements.load(room, at * width + c, F32) for at in range(len(sums)))
+                weight = elements.value(weights, (column + start + c,))
+                outputs = (elements.load(block, at * width + c, F32) for at in range(len(sums)))
                 return [b.fma(abs(x), weight, y) for x, y in zip(outputs, sums, strict=True)]
 
-            elements.across(width, transform)
-            zeros = [elements.filled(0, F32, elements.width)] * prod(axis.tile for axis in axes)
-            sizes = transforms.sum_each(
-                b, elements.fold_across(width, elements.width, zeros, measure)
-            )
-            # A difference, so that infinities fail too.
-            margins = b.fma(sizes, WIDEST_RANGE, -b.combine_lanes(sizes, b.max))
-            corner = self.grid.corner(frame, first + i)
-            self._finish(frame, corner, margins, (column, b.name(arguments[4])), width)
+            tile = _Tile.at(frame, self.grid, self.sides, first + i)
+            with b.loop(0, b.size(panels), b.size(self.together)) as number:
+                start, taken = (
+                    self.panel * b.name(number),
+                    b.min(b.size(panels) - number, b.size(self.together)),
+                )
+                block, length = b.at(room, start, F32), self.panel * b.name(taken)
+                elements.across(length, transform)
+                zeros = [elements.filled(0, F32, elements.width)] * prod(x.tile for x in axes)
+                sums = elements.fold_across(length, elements.width, zeros, measure)
+                sizes = transforms.sum_each(b, sums)
+                # A difference, so that infinities fail too.
+                margins = b.fma(sizes, WIDEST_RANGE, -b.combine_lanes(sizes, b.max))
+                self._mend(
+                    frame, tile, ~(margins >= 0), (column + start, b.name(taken)), block, width
+                )
+            with tile.lines(frame) as (pixel, output):
+                line = b.at(room, output * width, F32), width, 0
+                frame.invoke(self.sink, tile.item, pixel, tile.length, column, columns, *line)
 
-    def _finish(
-        self, frame: Frame, corner: Index, margins: Value, columns: Span, width: Size
+    def _mend(
+        self, frame: Frame, tile: _Tile, is_spoilt: Value, panels: Span, block: Value, width: Size
     ) -> None:
-        """Line by line. An output is sound if its margin is at least 0."""
-        b, axes, (item, *firsts) = frame.b, self.grid.axes, corner
-        *counts, length = (
-            b.let(minimum(ceil_div(side - first, axis.dilation), axis.tile))
-            for axis, side, first in zip(axes, self.sides, firsts, strict=True)
-        )
-        is_spoilt = ~(margins >= 0)
-        any_spoilt, places = b.any(is_spoilt), b.convert(b.step(margins.type.shape[0]), I32)
-        with ExitStack() as loops:
-            line = tuple(loops.enter_context(b.each(count)) for count in counts)
-            steps = zip(axes, firsts, (*line, 0), strict=True)
-            pixel = b.let(flatten(tuple(at + n * x.dilation for x, at, n in steps), self.sides))
-            start = flatten((*line, 0), tuple(axis.tile for axis in axes))
-            block = b.at(frame.room(self.room), start * width, F32)
-            with b.when(any_spoilt):
-                low, high = (b.convert(b.size(x), I32) for x in (start, start + length))
-                with b.when(b.any(is_spoilt & (places >= low) & (places < high))):
-                    row, apart = item * product(self.sides) + pixel, axes[-1].dilation
-                    with b.each(1 if apart == 1 else length) as j:
-                        rows = row + j * apart, length if apart == 1 else 1
-                        frame.invoke(self.direct, *rows, columns[0], b.at(block, j * width, F32))
-            frame.invoke(self.sink, item, pixel, length, *columns, block, width, 0)
+        """Sums each line directly that has a spoilt output. `panels` is a column and a count."""
+        b, apart = frame.b, tile.axes[-1].dilation
+        with b.when(b.any(is_spoilt)), tile.lines(frame) as (pixel, output):
+            places = b.convert(b.step(is_spoilt.type.shape[0]), I32)
+            low, high = (b.convert(b.size(x), I32) for x in (output, output + tile.length))
+            with (
+                b.when(b.any(is_spoilt & (places >= low) & (places < high))),
+                b.each(1 if apart == 1 else tile.length) as j,
+            ):
+                row = tile.item * product(self.sides) + pixel + j * apart
+                rows, to = tile.length if apart == 1 else 1, b.at(block, (output + j) * width, F32)
+                frame.invoke(self.direct, row, rows, *panels, to)
 
 
 @record
 class SumDirectly(ClosureRoutine):
-    """Takes a span of pixels, the first column of a panel, and where their results go."""
+    """Takes a span of pixels, a first column, a count of panels, and where their results go."""
 
     taps: Slot
     length: Size
     patches: Slot
     multiply: Slot
-    parameters = (INDEX, INDEX, INDEX, POINTER)
+    parameters = (*(INDEX,) * 4, POINTER)
 
     def define(self, frame: Frame, arguments: Values) -> None:
-        b, (first, rows, column, to) = frame.b, arguments
+        b, (first, rows, column, panels, to) = frame.b, arguments
         a = frame.invoke(self.patches, 0, 0, first, rows, 0, self.length, gives=POINTER)
         panel = b.offset(frame.word(self.taps, POINTER), column * b.size(self.length), F32)
-        frame.invoke(self.multiply, a, panel, to, panel, rows, 1, self.length, 0)
+        frame.invoke(self.multiply, a, panel, to, panel, rows, panels, self.length, 0)

@@ -15,9 +15,8 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.formats import GRANULE
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
-from tilewright.ir.sizes import Size, Symbol, ints, is_static, known_le, product, round_up
+from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
-from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
 from tilewright.passes.narrow.formats import speed_of
 from tilewright.plans.products import Plan
@@ -107,26 +106,15 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
-def _has_few_tiles(image: Node, axes: tuple[Tiling, ...]) -> bool:
-    """Such a layer waits for its weights, and leaves threads little to share but its panels."""
-    sides = zip(axes, image.shape[1:-1], strict=True)
-    counts = (x.count((side - (x.taps - 1) * x.dilation - 1) // x.stride + 1) for x, side in sides)
-    return known_le(_fixed_or(image.shape[0], 1) * product(counts), 2 * FEWEST_TILES)
-
-
 def emit_winograd(
-    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], context: Context
+    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], target: Target
 ) -> Node | None:
     """None if the filters were designed rather than trained."""
     assert isinstance(w.op, ops.Constant)
     if (weights := channel_weights(w.op.value)) is None:
         return None
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
-    target = context.target
-    plan = Plan.of(target.multiply_add(F32), outputs, F32).shared_by(context.fleet, outputs)
-    narrow = target.multiply_add(F32).panel_width(Symbol("any"))
-    if _has_few_tiles(image, axes) and outputs % narrow == 0 and len(context.fleet) < 2:
-        plan = Plan(target.multiply_add(F32), narrow, F32)
+    plan = Plan.in_narrow_panels(target.multiply_add(F32), outputs, F32)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
