@@ -7,9 +7,7 @@ integers (`scaled`).
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 from tilewright.ir.composites import Attention
 from tilewright.ir.dtypes import working_type
@@ -17,12 +15,13 @@ from tilewright.ir.graph import Node
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.ragged import Side
 from tilewright.ir.scaled import ScaledAttention
-from tilewright.ir.sizes import Size, Symbol, ceil_div, maximum, minimum, product
+from tilewright.ir.sizes import Size, Symbol, ceil_div, known_le, maximum, minimum, product
 from tilewright.kernels.attention.head import Head, any_head_of
-from tilewright.kernels.attention.panels import QueryPanel
+from tilewright.kernels.attention.masks import keys_needed
+from tilewright.kernels.attention.panels import PART, QueryPanel, has_parts
 from tilewright.kernels.attention.rows import QueryRows
 from tilewright.kernels.attention.scaled import NarrowedKeys, ScaledPanel
-from tilewright.kernels.blocks import TASKS_PER_THREAD, THREADS, Blocks
+from tilewright.kernels.blocks import TASKS_PER_THREAD, THREADS, Blocks, Span
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.sinks import Epilogue
 from tilewright.kernels.task import Task
@@ -31,6 +30,9 @@ from tilewright.targets import ProductInstruction
 from tilewright.vector.ir import Value
 
 PANELS_PER_POLL = 4
+
+FEW_PANELS = 4
+"""Fewer hardly repay the narrowing of a head's keys and values."""
 
 
 def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
@@ -60,7 +62,8 @@ def emit_attention(task: Task, kernel: AttentionKernel) -> Launch:
                 finish(rows.join(result))
     if few != 1:
         with b.when(b.size(few) < 1):
-            tasks.append((1 - few) * _by_panels(task, node, width, result, finish))
+            by_panels = _by_scaled_panels if isinstance(node.op, ScaledAttention) else _by_panels
+            tasks.append((1 - few) * by_panels(task, node, width, result, finish))
     per_score = (q[-1] + features + 20) // task.elements.width + 1
     return task.finish(sum(tasks), heads * (total + 4) * k[-2] * per_score, few * heads)
 
@@ -80,31 +83,69 @@ def _panel_width(instruction: ProductInstruction, queries: Size) -> int:
 def _by_panels(
     task: Task, node: Node, width: int, result: Value, finish: Callable[[Head], None]
 ) -> Size:
-    """Gives the number of tasks."""
+    """Gives the number of tasks. Each has one panel, or a part of one that evens out a share."""
     b, op = task.b, node.op
     assert isinstance(op, Attention)
     *batch, queries, _ = op.padded_shape(node.operands, 0)
-    groups, heads = Blocks(queries, width).count, product(batch)
-    if isinstance(op, ScaledAttention):
-        # Each task narrows the keys and values anew, so there are no more than needed.
-        groups = minimum(groups, ceil_div(TASKS_PER_THREAD * (THREADS - 1) + 1, maximum(heads, 1)))
-    *index, group = map(b.let, unflatten(task.index, (*batch, b.let(groups))))
+    heads, parts = product(batch), 1 + _is_cut_finely(task, node, width) * (width // PART - 1)
+    each = ceil_div(queries * parts, width)
+    *index, number = map(b.let, unflatten(task.index, (*batch, b.let(each))))
+    whole = Head(task, node, tuple(index), (0, queries))
+    panel = Blocks(whole.q.rows, width).span(b, b.let(number // parts))
+    first, count = (
+        panel if parts == 1 else _part_of(task, panel, width, heads * each, number, parts)
+    )
+    with b.when(b.size(count) > 0):
+        # Those of the whole panel, since a NaN in a masked key shows unless it is skipped.
+        keys = keys_needed(replace(whole, queries=panel))
+        head = replace(whole, queries=(first, count))
+        QueryPanel(head, width, keys, whole.most_keys).attend(result)
+        finish(head)
+    return heads * each
+
+
+def _is_cut_finely(task: Task, node: Node, width: int) -> Size:
+    """1 if the threads have too few panels each to end together, and else 0."""
+    assert isinstance(node.op, Attention)
+    *batch, queries, _ = node.op.padded_shape(node.operands, 0)
+    if not has_parts(task.target, node.dtype, width) or known_le(queries, width):
+        return 0
+    lacking = TASKS_PER_THREAD * THREADS - product(batch) * ceil_div(queries, width)
+    return minimum(maximum(lacking, 0), 1)
+
+
+def _part_of(task: Task, panel: Span, width: int, tasks: Size, number: Size, parts: Size) -> Span:
+    """Of the parts of a panel that the pool gives to one thread, the first task takes them all."""
+    b, index, count = task.b, task.b.size(task.index), task.b.size(tasks)
+    team, place = b.min(b.size(THREADS), count), b.size(number % parts)
+    share = ((index + 1) * team - 1) / count
+    start, end = (n * count / team for n in (share, share + 1))
+    is_first = b.compare("eq", place, 0) | b.compare("eq", index, start)
+    most = b.select(is_first, b.min(b.size(parts), end - index) * width / b.size(parts), 0)
+    length = b.max(b.min(b.size(panel[1]) - place * PART, most), 0)
+    return b.name(b.size(panel[0]) + place * PART), b.name(length, width + 1)
+
+
+def _by_scaled_panels(
+    task: Task, node: Node, width: int, result: Value, finish: Callable[[Head], None]
+) -> Size:
+    """Each task narrows the keys and values anew, so there are few, and none is left over."""
+    b, op = task.b, node.op
+    assert isinstance(op, ScaledAttention)
+    *batch, queries, _ = op.padded_shape(node.operands, 0)
+    heads, panels = product(batch), ceil_div(queries, width)
+    rounds = minimum(heads * panels // (FEW_PANELS * THREADS), TASKS_PER_THREAD - 1, THREADS)
+    each = minimum(maximum(maximum(rounds, 1) * THREADS // maximum(heads, 1), 1), panels)
+    *index, number = map(b.let, unflatten(task.index, (*batch, b.let(each))))
     whole = Head(task, node, tuple(index), (0, queries))
     blocks = Blocks(whole.q.rows, width)
-    with b.when(b.size(group) < b.size(blocks.count)) if op.packed else nullcontext():
-        panel_of: Callable[[Head], QueryPanel]
-        turns: Size
-        panel_of, turns = partial(QueryPanel, width=width, most_keys=whole.most_keys), 1
-        if isinstance(op, ScaledAttention):
-            narrowed = NarrowedKeys(whole, op.format)
-            narrowed.fill()
-            panel_of = partial(ScaledPanel, width=width, narrowed=narrowed)
-            # Every so many panels, which shares a causal mask's work evenly.
-            turns = b.let(ceil_div(blocks.count - group, groups))
-        with b.each(turns) as turn:
-            head = replace(whole, queries=blocks.span(b, b.let(group + turn * groups)))
-            if turns != 1:
-                task.poll_at(b.size(turn), PANELS_PER_POLL)
-            panel_of(head).attend(result)
+    with b.when(b.size(number) < b.size(blocks.count)):
+        narrowed = NarrowedKeys(whole, op.format)
+        narrowed.fill()
+        # Every so many panels, which shares a causal mask's work evenly.
+        with b.each(b.let(ceil_div(blocks.count - number, each))) as turn:
+            head = replace(whole, queries=blocks.span(b, b.let(number + turn * each)))
+            task.poll_at(b.size(turn), PANELS_PER_POLL)
+            ScaledPanel(head, width, narrowed).attend(result)
             finish(head)
-    return heads * groups
+    return heads * each

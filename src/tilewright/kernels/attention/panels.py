@@ -7,29 +7,39 @@ leaves softmax nothing to reduce across lanes. Only Q and O are ever transposed.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
+from tilewright.ir.dtypes import DType, working_type
 from tilewright.ir.sizes import Size, known_le, maximum, minimum
 from tilewright.kernels.attention.head import Head
-from tilewright.kernels.attention.masks import keys_needed
 from tilewright.kernels.blocks import Blocks, Span
 from tilewright.kernels.matrices import Alignment, Matrix, stage, transpose_block
 from tilewright.kernels.products.panels import Left, Panel, multiply
 from tilewright.kernels.products.sources import Block, Staging, copied_panels, left_source
 from tilewright.plans.products import Plan
+from tilewright.targets import Target
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import POINTER, Value
 
 KEY_BLOCK = 128
 BLOCKS_PER_POLL = 256
 
+PART = 16
+"""A wider panel that is not full is multiplied so many queries at a time."""
+
+
+def has_parts(target: Target, dtype: DType, width: int) -> bool:
+    dtype = working_type(dtype)
+    return width > PART and target.product(dtype, dtype, dtype).is_plain
+
 
 class QueryPanel:
-    """`most_keys` is how many rows of scores there must be room for."""
+    """It reads the first `keys`. `most_keys` is how many rows of scores there must be room for."""
 
-    def __init__(self, head: Head, width: int, most_keys: Size) -> None:
+    def __init__(self, head: Head, width: int, keys: Size, most_keys: Size) -> None:
         self.head, self.task, self.dtype, self.width = head, head.task, head.dtype, width
         self.plan = Plan(head.task.target.product(head.dtype, head.dtype, head.dtype), width)
-        self.key_blocks = Blocks(keys_needed(head), KEY_BLOCK)
+        self.key_blocks = Blocks(keys, KEY_BLOCK)
         self.most_keys = minimum(head.most_keys, KEY_BLOCK)
         self.scores = self.task.scratch(self.dtype, most_keys * width)
         self.highest, self.totals = (self.task.scratch(self.dtype, width) for _ in range(2))
@@ -85,9 +95,27 @@ class QueryPanel:
         return self.task.invoke(slot, 0, self.head.item(operand), *across, *depth, gives=POINTER)
 
     def multiply_keys(self, queries: Panel, keys: Span, scores: Value) -> None:
-        task, depth = self.task, self.head.q.columns
+        depth = self.head.q.columns
         k = self._left(1, keys, (0, depth), (self.most_keys, depth))
-        multiply(task, k, queries, scores, keys[1], depth, 0)
+        self._multiply(k, queries, scores, keys[1], depth, 0)
+
+    def _multiply(self, a: Left, panel: Panel, product: Value, *sizes: Size) -> None:
+        task, b, count = self.task, self.task.b, self.head.queries[1]
+
+        def whole() -> tuple[()]:
+            multiply(task, a, panel, product, *sizes)
+            return ()
+
+        def by_parts() -> tuple[()]:
+            with b.loop(0, b.size(count), PART) as j:
+                start, to = (b.offset(x, j, self.dtype) for x in (panel.address, product))
+                multiply(task, a, replace(panel, address=start, columns=PART), to, *sizes)
+            return ()
+
+        if has_parts(task.target, self.dtype, self.width):
+            b.branch(b.size(count) > self.width - PART, whole, by_parts)
+        else:
+            whole()
 
     def score(self) -> None:
         queries = self.stage_queries()
@@ -166,7 +194,7 @@ class QueryPanel:
             most = (features, self.most_keys)
             v = self._left(2, (0, features), keys, most)
             weights = Panel(block, dtype, self.width)
-            multiply(task, v, weights, weighted, features, keys[1], number)
+            self._multiply(v, weights, weighted, features, keys[1], number)
         return weighted
 
     def weigh(self) -> Value:

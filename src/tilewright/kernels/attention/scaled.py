@@ -13,6 +13,7 @@ from tilewright.ir.formats import NumberFormat
 from tilewright.ir.scaled import ScaledAttention
 from tilewright.ir.sizes import Size, ceil_div, maximum, minimum, round_up
 from tilewright.kernels.attention.head import Head
+from tilewright.kernels.attention.masks import keys_needed
 from tilewright.kernels.attention.panels import KEY_BLOCK, QueryPanel
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.matrices import transpose_block
@@ -100,7 +101,8 @@ class NarrowedKeys:
 class ScaledPanel(QueryPanel):
     def __init__(self, head: Head, width: int, narrowed: NarrowedKeys) -> None:
         self.narrowed, self.keys_at_once = narrowed, UNROLL * narrowed.weighing.ways
-        super().__init__(head, width, round_up(head.most_keys, self.keys_at_once))
+        room = round_up(head.most_keys, self.keys_at_once)
+        super().__init__(head, width, keys_needed(head), room)
 
     def stage_queries(self) -> Panel:
         task, head, row, width = self.task, self.head, self.narrowed.row, self.width
