@@ -82,7 +82,9 @@ def test_a_file_holds_the_filters_once_and_gives_the_same_bits(tmp_path, mapped)
 @pytest.mark.skipif(len(TARGETS) == 1, reason="it needs the vectors of x86")
 def test_one_output_channel():
     """That pays only with vectors of 16, which LLVM splits in two where it must."""
-    wide = replace(find_target("x86-64-avx512"), features=find_target("x86-64-avx2").features)
+    wide = replace(
+        find_target("x86-64-avx512"), features=find_target("x86-64-avx2").features, fence=""
+    )
     case = Case((1, 400, 32), (7, 32, 1), (3,))
     (x, w), rng = operands(case), np.random.default_rng(1)
     model, anchor = compiled(case, w, wide)

@@ -59,7 +59,8 @@ def test_the_inner_loop_spills_no_vector(target, types, instruction, count):
 
 @pytest.mark.skipif("x86-64-avx2" not in RUNNABLE, reason="needs AVX2")
 def test_avx512_tiling_is_right_without_avx512():
-    wide = replace(find_target("x86-64-avx512"), features=find_target("x86-64-avx2").features)
+    features = find_target("x86-64-avx2").features
+    wide = replace(find_target("x86-64-avx512"), features=features, fence="")
     compiled = assert_runs_right(attention_and_projection(), [{"n": 1}, {"n": 43}], wide)
     assert "<16 x float>" in compiled.llvm
 

@@ -40,7 +40,7 @@ class Blocks:
     size: Size
 
     @staticmethod
-    def even(total: Size, count: Size, multiple: int = 1) -> Blocks:
+    def even(total: Size, count: Size, multiple: Size = 1) -> Blocks:
         """At most `count` blocks of about equal size."""
         return Blocks(total, round_up(maximum(ceil_div(total, maximum(count, 1)), 1), multiple))
 

@@ -62,6 +62,8 @@ class Target:
     """LLVM's name for the instruction that picks each byte from a table of sixteen."""
     multiplies_by_lane: bool = False
     """Whether an FMA takes one factor from a lane of a register, and not from a broadcast load."""
+    fence: str = ""
+    """LLVM's letter for its vector registers, if it spills a tile's sums without an `ir.Fence`."""
     tuning: str = ""
     """The CPU whose model LLVM schedules for, if not its generic one. It adds no instruction."""
     products: Iterable[ProductInstruction] = ()

@@ -131,6 +131,7 @@ AVX512 = Target(
     vector_bytes=64,
     product_tile=_ZMM_TILE,
     byte_lookup="llvm.x86.avx512.pshuf.b.512",
+    fence="v",
     products=(
         *amx.beside(_ZMM_VNNI),
         *(PairedSteps.of(x) for x in _ZMM_VNNI if x.left == I16),

@@ -5,12 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tilewright.vector import ir
 from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
 from tilewright.vector.tiles import Factor, Machine, TileAccess, TileHolder, TileLine, piece_offsets
 
 if TYPE_CHECKING:
     from tilewright.vector.instructions import ProductInstruction
+
+CROWDED = 24
+"""So many sums leave too few registers for LLVM to load ahead."""
 
 
 class Registers(TileHolder):
@@ -108,6 +112,8 @@ class Registers(TileHolder):
             factor = self.repeated(b, column, i, width, ways)
             for part in parts:
                 sums.append(instruction.emit(b, pieces[len(sums)], factor, part))
+            if self.machine.fence and len(pieces) >= CROWDED:
+                b.perform(ir.Fence(self.machine.fence), sums[-len(parts) :])
         return [
             b.select(mask, new, old) if mask else new
             for mask, new, old in zip(self._masks(b, tile, bounds), sums, pieces, strict=True)

@@ -27,6 +27,9 @@ class Machine(Protocol):
     def multiplies_by_lane(self) -> bool: ...
 
     @property
+    def fence(self) -> str: ...
+
+    @property
     def tuning(self) -> str: ...
 
     @property

@@ -301,13 +301,10 @@ class _Tile:
         type = Type.mixed(self.b_word, (count, self.type.shape[1]), [False, self.type.scalable])
         start, width = self._down_panel(panel, k), self.kernel.width
         if self.abreast > 1:
-            return self.b.read_panels(type, width, self._in_each_panel(start))
+            starts = [self.b.offset(start, self.given.pitch * i) for i in range(self.abreast)]
+            return self.b.read_panels(type, width, starts)
         bounds = [depth, self.bounds[1]] if self.bounds else []
         return self.b.read_tile(type, start, width, bounds, frozen=True)
-
-    def _in_each_panel(self, address: Value) -> Values:
-        others = (self.b.offset(address, self.given.pitch * i) for i in range(1, self.abreast))
-        return [address, *others]
 
     def _columns(self, a: Values, k: Operand, count: int) -> list[Value]:
         tile = self._left_tile(a, k, count, count)
@@ -322,10 +319,32 @@ class _Tile:
 
     def _prefetch(self, ahead: Value, rows: float) -> Value:
         """All before the steps, as one between two makes LLVM load all of A first, and spill it."""
-        covered = self.kernel.width if self.type.scalable else self.type.shape[1] // self.abreast
+        b, kernel = self.b, self.kernel
+        covered = kernel.width if self.type.scalable else self.type.shape[1]
         lines = -(-covered * self.b_word.itemsize // CACHE_LINE)
-        for _ in range(ceil(rows * lines / self.share) if self.kernel.prefetches else 0):
-            for address in self._in_each_panel(ahead):
-                self.b.prefetch(address)
-            ahead = self.b.offset(ahead, self.given.pace * self.share)
+        streams = self._streams(lines)
+        for _ in range(ceil(rows * lines / self.share / len(streams)) if kernel.prefetches else 0):
+            for start in streams:
+                b.prefetch(b.offset(ahead, start))
+            ahead = b.offset(ahead, self.given.pace * self.share)
         return ahead
+
+    def _streams(self, lines: int) -> list[Operand]:
+        """The places in the upcoming panels at which prefetching starts.
+
+        Memory serves a few streams a tenth faster than one. A scaled tile of full height is not
+        waiting for memory, and has no registers for their addresses.
+        """
+        if self.abreast > 1:
+            return [self.given.pitch * i for i in range(self.abreast)]
+        if self.kernel.format and self.type.shape[0] == self.instruction.tile[0]:
+            return [0]
+        return [self._panel_bytes / lines * i for i in range(lines)]
+
+    @property
+    def _panel_bytes(self) -> Value:
+        """Of this block of K."""
+        rows, format = self.given.depth, self.kernel.format
+        if format:
+            rows = self.given.groups * (rows * format.coding.group + format.coding.low_start)
+        return rows * (self.kernel.width * self.b_word.itemsize)

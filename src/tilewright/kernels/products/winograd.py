@@ -42,8 +42,9 @@ WIDEST_RANGE = 8
 """An output keeps Winograd's result if it is no more than so many times smaller than the largest
 in its tile, summed over some channels. Its error is then within that many roundings."""
 
-DEEP_TILE = 4096
-"""So many products for each channel of a tile hide the cost of judging each panel by itself."""
+DEEP_TILE, SMALL_IMAGE = 4096, 128
+"""Threads can share out panels only if each is judged by itself. That pays in an image of fewer
+tiles than this, if each channel of a tile takes so many products."""
 
 
 def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
@@ -54,7 +55,8 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     # Each block reads all of the weights, and each group of panels repeats the transform.
     panels = ceil_div(node.shape[-1], plan.width)
     wanted = ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1))
-    groups = Blocks.even(panels, wanted, layer.judged_together)
+    together = layer.judged_together
+    groups = Blocks.even(panels, minimum(wanted, panels // together), together)
     rows, depth = Blocks.even(tiles, ceil_div(tiles, most)), Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], groups, depth)
     streamed = (tiles + site.target.product_tile[0]) * layer.inputs * panels * plan.width
@@ -117,7 +119,9 @@ class _Layer:
         (self.taps,), (self.transformed,) = taps.operands, transformed.operands
         (self.inputs,) = ints(self.image.shape[-1:])
         self.grid = tuple(map(Tiling.count, op.axes, node.shape[1:-1]))
-        self.judged_together = 1 if op.positions * self.inputs >= DEEP_TILE else op.plan.abreast
+        is_deep = op.positions * self.inputs >= DEEP_TILE
+        is_large = minimum(product(self.grid) // SMALL_IMAGE, 1) if is_deep else 1
+        self.judged_together = 1 + is_large * (op.plan.abreast - 1)
         """In panels. No cut may part them, or the bits would depend on it."""
 
     def _grid(self, keep: Captures) -> _Grid:
