@@ -19,7 +19,7 @@ def test_suppression_of_random_boxes(centred):
 
     def feed(images, classes, count, most, near, least):
         boxes = rng.random((images, count, 4), np.float32)
-        boxes[:, ::7] = 0
+        boxes[:, :: 7 if count < 1000 else 150] = 0
         # Few distinct scores, so that some tie.
         scores = floats(rng.integers(-5, 20, (images, classes, count)) / 20)
         limits = {"most": np.array(most), "near": floats(near), "least": floats(least)}
@@ -31,6 +31,9 @@ def test_suppression_of_random_boxes(centred):
         (2, 1, 9, 9, 0.5, 2),
         (1, 2, 9, 0, 0.5, 0),
         (1, 2, 0, 4, 0.5, 0),
+        # So many that the best are sorted first. Those suffice, and then they do not.
+        (1, 2, 3000, 6, 0.5, 0),
+        (1, 2, 3000, 30, 0, -1),
     ]
     assert_compiles_right(model, *(feed(*case) for case in cases))
 

@@ -1,10 +1,13 @@
-"""Non-maximum suppression. A task sorts a class's candidates, and tests each against its picks."""
+"""Non-maximum suppression. A task sorts a class's candidates, and tests each against its picks.
 
-from tilewright.ir.dtypes import BOOL
+The best of many candidates usually give all of the picks, so the others are sorted only if not.
+"""
+
+from tilewright.ir.dtypes import BOOL, I64, extremes
 from tilewright.ir.indexing import unflatten
 from tilewright.ir.sizes import Size
 from tilewright.kernels.algorithms.sequential import BLOCK, any_among
-from tilewright.kernels.algorithms.sorting import Sorter, key_type, sort_key
+from tilewright.kernels.algorithms.sorting import Entries, Sorter, key_type, sort_key
 from tilewright.kernels.blocks import Blocks
 from tilewright.kernels.launches import Launch
 from tilewright.kernels.task import Task
@@ -13,6 +16,10 @@ from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import Type, Value
 
 _TESTS_PER_POLL = 1 << 8
+
+_SAMPLES = 64
+_TRIED_FIRST = 4
+"""About so many times as many candidates as there may be picks."""
 
 
 def _area(b: Builder, edges: Values) -> Value:
@@ -26,8 +33,10 @@ def _overlap(b: Builder, first: Values, second: Values) -> Value:
     return shared / (_area(b, first) + _area(b, second) - shared)
 
 
-def _gather_candidates(task: Task, kernel: SuppressionKernel, sorter: Sorter) -> Value:
-    """Puts the scores that pass into the sorter's first list, and says how many there are."""
+def _gather_candidates(
+    task: Task, kernel: SuppressionKernel, sorter: Sorter, least: Value
+) -> Value:
+    """Lists the scores that pass, with keys from `least` up, and says how many there are."""
     b, (_, scores, _, floor) = task.b, kernel.anchor.operands
     row, blocks = unflatten(task.index, scores.shape[:2]), Blocks(scores.shape[2], BLOCK)
 
@@ -44,7 +53,7 @@ def _gather_candidates(task: Task, kernel: SuppressionKernel, sorter: Sorter) ->
         def append(i: Size, held: Values) -> Values:
             key = sort_key(b, score(i), descending=True)
             sorter.entries(sorter.lists)[0].put(held[0], key, b.size(start + i))
-            return [held[0] + b.convert(passes(i), held[0].dtype)]
+            return [held[0] + b.convert(passes(i) & (key >= least), held[0].dtype)]
 
         found = any_among(task, count, passes)
         return b.branch(found, lambda: b.fold_each(count, held, append), lambda: held)
@@ -52,16 +61,42 @@ def _gather_candidates(task: Task, kernel: SuppressionKernel, sorter: Sorter) ->
     return b.fold_each(blocks.count, [b.constant(0)], consider)[0]
 
 
+def _keep_best(b: Builder, sorter: Sorter, count: Value, wanted: Value) -> Values:
+    """Cuts the list to about `wanted` entries. Gives their number, and the highest key allowed."""
+    entries, samples = sorter.entries(sorter.lists)
+    vector = Type(sorter.dtype, (_SAMPLES,))
+    with b.loop(0, _SAMPLES) as i:
+        samples.put(i, entries.key(i * count / _SAMPLES), i)
+    keys, rank = (
+        b.load(vector, samples.keys),
+        b.convert(wanted * _SAMPLES / b.max(count, 1) + 1, vector.dtype),
+    )
+
+    def lower(i: Value, bound: Values) -> Values:
+        below = b.combine_lanes(b.convert(keys <= samples.key(i), vector.dtype), Value.__add__)
+        return [b.select(below > rank, b.min(bound[0], samples.key(i)), bound[0])]
+
+    def keep(slot: Value, held: Values) -> Values:
+        key = entries.key(slot)
+        entries.put(held[0], key, entries.position(slot))
+        return [held[0] + b.convert(key <= bound, I64)]
+
+    (bound,) = b.fold(0, _SAMPLES, 1, [_highest_key(b, sorter)], lower)
+    return [*b.fold(0, count, 1, [b.constant(0)], keep), bound]
+
+
+def _highest_key(b: Builder, sorter: Sorter) -> Value:
+    return b.constant(extremes(sorter.dtype)[1], Type(sorter.dtype))
+
+
 def emit_suppression(task: Task, kernel: SuppressionKernel) -> Launch:
     b, elements, node = task.b, task.elements, kernel.anchor
     (edges, scores, overlap, _), (images, classes, most) = node.operands, node.shape
     image, label = unflatten(task.index, (images, classes))
     sorter = Sorter(task, key_type(scores.dtype), scores.shape[2])
-    candidates = _gather_candidates(task, kernel, sorter)
-    ordered = sorter.entries(sorter.sort(sorter.lists, candidates))[0]
     picked = [task.scratch(edges.dtype, most) for _ in range(4)]
 
-    def test(slot: Value, count: Value) -> Values:
+    def test(ordered: Entries, slot: Value, count: Value) -> Values:
         task.poll_at(slot, _TESTS_PER_POLL)
         position = b.name(ordered.position(slot), scores.shape[2])
         own = [elements.value(edges, (image, side, position)) for side in range(4)]
@@ -77,10 +112,31 @@ def emit_suppression(task: Task, kernel: SuppressionKernel) -> Launch:
         task.write(node, (image, label, b.name(count, most)), b.size(position))
         return [b.select(near, count, count + 1)]
 
-    def visit(slot: Value, count: Values) -> Values:
-        return b.branch(count[0] < b.size(most), lambda: test(slot, count[0]), lambda: count)
+    def pick(turn: Value, count: Value, least: Value) -> Values:
+        """Gives the number of picks so far, and the highest key that it has been through."""
+        found, wanted = _gather_candidates(task, kernel, sorter, least), b.size(_TRIED_FIRST * most)
+        listed, bound = b.branch(
+            b.compare("eq", turn, 0) & (found > 4 * (wanted + _SAMPLES)),
+            lambda: _keep_best(b, sorter, found, wanted),
+            lambda: [found, _highest_key(b, sorter)],
+        )
+        ordered = sorter.entries(sorter.sort(sorter.lists, listed))[0]
 
-    first = b.name(b.fold(0, candidates, 1, [b.constant(0)], visit)[0])
+        def visit(slot: Value, held: Values) -> Values:
+            return b.branch(
+                held[0] < b.size(most), lambda: test(ordered, slot, *held), lambda: held
+            )
+
+        return [*b.fold(0, listed, 1, [count], visit), bound]
+
+    def take_turn(turn: Value, carried: Values) -> Values:
+        count, bound = carried
+        goes_on = (count < b.size(most)) & (bound < _highest_key(b, sorter))
+        return b.branch(goes_on, lambda: pick(turn, count, bound + 1), lambda: carried)
+
+    # Only a NaN has the lowest key, and that is no candidate.
+    lowest = b.constant(extremes(sorter.dtype)[0], Type(sorter.dtype))
+    first = b.name(b.fold(0, 2, 1, [b.constant(0), lowest], take_turn)[0])
     elements.across(
         b.let(most - first), lambda i: task.write(node, (image, label, first + i), b.constant(-1))
     )
