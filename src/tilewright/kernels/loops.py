@@ -30,6 +30,9 @@ LONG_ROW = 128
 SHORT_ROW = 3
 """Rows that fill so little of a vector are joined even if that takes shuffles or gathers."""
 
+CACHED_BYTES, BYTES_A_CYCLE = 128 << 10, 8
+"""Beyond so many, results take the time of memory."""
+
 JAMMED_ROWS = 4
 """Reductions of the same data, as in pairwise distances, share a loop in tiles: unroll and jam."""
 
@@ -117,7 +120,8 @@ def emit_loops(task: Task, kernel: LoopKernel) -> Launch:
     blocks = Blocks(product(sizes(columns)), elements.width * 4 if reductions else COLUMN_BLOCK)
     rows = product(sizes(outer))
     units = rows * blocks.count
-    cycles = _cycles(body) // elements.width + units * 8
+    uncached = maximum(sum(x.type.nbytes for x in body.outputs) - CACHED_BYTES, 0)
+    cycles = _cycles(body) // elements.width + units * 8 + uncached // BYTES_A_CYCLE
     chunks = short_tasks(units, cycles)
     span = chunks.span(b, task.index)
 
@@ -234,10 +238,12 @@ def _cycles(body: Graph) -> Size:
     for node in body.nodes():
         if isinstance(node.op, ops.Reduce):
             total += 2 * node.operands[0].type.count
-        elif isinstance(node.op, ops.Gather):
+        elif isinstance(node.op, ops.Gather | ops.Pad):
             total += 8 * node.type.count
+        elif isinstance(node.op, ops.Transpose) and node.op.permutation[-1] != node.rank - 1:
+            total += 32 * node.type.count
         elif isinstance(node.op, ops.Reshape) and _joins_broken_rows(node):
-            total += 64 * node.type.count
+            total += 128 * node.type.count
         elif isinstance(node.op, ops.Pointwise):
             costly = isinstance(node.op, ops.Elementwise) and node.op.function.costly
             total += node.type.count * (12 if costly else 1)

@@ -6,10 +6,12 @@ narrow groups, or a `MatMul` of `Patches`, which is packed and blocked like any 
 
 from dataclasses import replace
 
+from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Conv
 from tilewright.ir.convolution import Patches, outputs_abreast
 from tilewright.ir.dtypes import F32
+from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.ops import Transpose
 from tilewright.ir.sizes import Size, known_le, product
@@ -46,10 +48,23 @@ def _is_narrow(inputs: Size, outputs: Size, lanes: int) -> bool:
     return known_le(outputs, lanes) and known_le(1, inputs) and known_le(inputs, most_inputs)
 
 
+def _padded_last(b: Builder, x: Node) -> Node:
+    """`transpose(pad(y))` → `pad(transpose(y))`, as where an input is padded by hand."""
+    if not isinstance(x.op, ops.Transpose) or len(x.users) > 1:
+        return x
+    (pad,) = x.operands
+    if not isinstance(pad.op, ops.Pad) or len(pad.users) > 1 or scalar_of(pad.operands[1]) != 0:
+        return x
+    moved = pad.op.permuted(x.op.permutation)
+    if any(side[axis] != 0 for side in (moved.before, moved.after) for axis in (0, -1)):
+        return x
+    return b.emit(moved, b.emit(x.op, pad.operands[0]), pad.operands[1])
+
+
 def _lower(b: Builder, node: Node, context: Context) -> Node:
     conv, (x, w), target = node.op, node.operands, context.target
     assert isinstance(conv, Conv)
-    image = b.pad(x, (0, *conv.before, 0), (0, *conv.after, 0))
+    image = b.pad(_padded_last(b, x), (0, *conv.before, 0), (0, *conv.after, 0))
     if axes := choose_tiles(node, target, bits_for(node, context)):
         window, tile = "x".join(map(str, w.shape[:-2])), "x".join(str(x.tile) for x in axes)
         if tiled := emit_winograd(b, image, w, axes, context.target):
