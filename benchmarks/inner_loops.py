@@ -44,6 +44,8 @@ ARM = [
     Case("bytes", "aarch64-neon+dotprod", "udot", 16, types=BYTES),
     Case("precision=8", "aarch64-neon+dotprod", "sdot", 16, 8),
     Case("precision=4", "aarch64-neon+dotprod", "sdot", 16, 4),
+    Case("precision=5", "aarch64-neon+dotprod", "sdot", 16, 5),
+    Case("precision=6", "aarch64-neon+dotprod", "sdot", 16, 6),
 ]
 I8MM = [
     Case("bytes", "aarch64-neon+dotprod+i8mm", "usmmla", 32, types=BYTES, routine="strip"),
@@ -68,6 +70,7 @@ def inner_loop(case):
     program = Program(b.finish(b.matmul(a, b.constant(weights), result)), {"a": a.type}, ["y"])
     target = find_target(f"{case.target}-linux")
     compiled = lower(program, Context(target, precision=case.precision))
+    # Of several, the first is for the most rows.
     name = next(x for x in compiled.module if x.startswith(case.routine))
     function = lower_function(compiled.module[name], target)
     function.exported = True

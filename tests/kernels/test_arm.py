@@ -146,7 +146,7 @@ def test_minilm_matches_onnx_runtime(target):
 
 
 @pytest.mark.parametrize("target", [NEON, DOTPROD, I8MM, SME])
-@pytest.mark.parametrize(("precision", "error"), [(16, 1e-3), (8, 2e-2), (4, 0.15)])
+@pytest.mark.parametrize(("precision", "error"), [(16, 1e-3), (8, 2e-2), (5, 0.08), (4, 0.15)])
 def test_each_precision(target, precision, error):
     b, rng = Builder(), np.random.default_rng(0)
     weights = b.constant(random_array(rng, F32, (200, 45)))

@@ -322,3 +322,17 @@ def test_images_whose_pixels_are_not_whole_in_memory(image, name):
     case, b = CASES[name], Builder()
     x = IMAGES[image](b, b.input(F32, case.image))
     assert_runs_right(program_of(b, b.emit(case.op(), x, b.constant(operands(case)[1]))))
+
+
+@pytest.mark.parametrize(
+    ("fill", "kinds"), [(0, ["transpose", "conv"]), (1, ["copy", "transpose", "conv"])]
+)
+def test_an_input_that_is_padded_with_its_channels_first(fill, kinds):
+    case, b = Case((1, 60, 62, 3), (3, 3, 3, 16)), Builder()
+    x, w = operands(case)
+    padded = b.pad(b.input(F32, (1, 3, 60, 62)), (0, 0, 0, 2), (0, 0, 1, 1), fill)
+    y = b.emit(case.op(), b.transpose(padded, (0, 2, 3, 1)), b.constant(w))
+    stages = lowered(program_of(b, y))
+    assert kinds_of(stages) == kinds
+    image = np.pad(x, [(0, 0), (0, 1), (2, 1), (0, 0)], constant_values=fill)
+    assert_close(Model(stages.executable)(x.transpose(0, 3, 1, 2)), direct(case.op(), image, w))

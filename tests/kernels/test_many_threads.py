@@ -10,6 +10,7 @@ from tests.kernels.test_attention import attend
 from tests.kernels.test_convolution import Case
 from tests.native import lowered
 from tests.support import assert_close, program_of, random_array, random_inputs
+from tilewright.ir import functions as fn
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
 from tilewright.ir.composites import Softmax
@@ -102,3 +103,16 @@ def test_threads_share_a_long_append():
     streams = [Model(executable, threads).stream() for threads in (1, 3, 64)]
     for length in (90, 70, 1):
         agreed_result(streams, {"x": random_array(np.random.default_rng(0), F32, (47, length, 32))})
+
+
+@pytest.mark.parametrize("queries", [N, 197])
+def test_a_part_of_a_panel_of_queries_skips_the_keys_that_the_whole_would(queries):
+    """A masked key's NaN shows only where it is not skipped."""
+    b = Builder()
+    causal = b.apply(fn.LE, *(b.iota([queries, queries], axis) for axis in (1, 0)))
+    program = program_of(b, attend(b, *(b.input(F32, [3, queries, 8]) for _ in "qkv"), causal))
+    executable, inputs = lowered(program).executable, random_inputs(program, n=197)
+    models = [Model(executable, threads) for threads in (1, 5, 13, 64)]
+    assert_close(agreed_result(models, inputs), interpret(program, inputs)["y0"], 1e-4)
+    inputs["x2"][:, 120] = np.nan
+    assert np.isnan(agreed_result(models, inputs)[:, 120:]).all()

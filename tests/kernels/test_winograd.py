@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.kernels.test_convolution import CASES, TARGETS, Case, convolution, direct, operands
+from tests.kernels.test_convolution import (
+    CASES,
+    TARGETS,
+    Case,
+    convolution,
+    direct,
+    dynamic,
+    operands,
+)
 from tests.native import kernels_of, lowered
 from tilewright.ir.dtypes import F32
 from tilewright.plans.winograd import Winograd
@@ -137,3 +145,22 @@ def test_designed_filters_are_summed_directly(name):
 def test_trained_filters_keep_the_method(change):
     case, w = TILED["few channels"], np.random.default_rng(4).standard_normal((3, 3, 32, 32))
     assert isinstance(compiled(case, change(w).astype(F32))[1].op, Winograd)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("inputs", "outputs"), [(128, 150), (32, 150), (64, 80), (128, 48)])
+def test_no_cut_changes_which_outputs_are_summed_directly(inputs, outputs, target):
+    """From one tile, whose panels many threads share, to an image that is judged by wide tiles."""
+    case, rng = Case((1, 16, 16, inputs), (3, 3, inputs, outputs), (1, 1)), np.random.default_rng(1)
+    w = operands(case)[1]
+    stages = lowered(convolution(case, w, dynamic(case.image)), target)
+    assert isinstance(kernels_of(stages)[0].description.anchor.op, Winograd)
+    one, *others = (Model(stages.executable, threads) for threads in (1, 2, 7, 64))
+    for side in (3, 14, 46):
+        x = rng.standard_normal((1, side, side, inputs), F32)
+        x[0, rng.integers(0, side, side), rng.integers(0, side, side)] *= (
+            25  # Just enough to spoil.
+        )
+        assert_each_is_within_rounding(case, one, x, w)
+        for model in others:
+            np.testing.assert_array_equal(model(x), one(x))

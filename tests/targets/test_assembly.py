@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_attention import attend
+from tests.kernels.test_convolution import Case, convolution, operands
 from tests.kernels.test_widening import with_weights
 from tests.native import RUNNABLE, assert_runs_right, kernels_of, lowered
 from tests.shipping.tools import output_of, require
@@ -55,6 +56,15 @@ def test_the_inner_loop_spills_no_vector(target, types, instruction, count):
     inner = max(loops, key=lambda loop: len(re.findall(instruction, loop)))
     assert len(re.findall(instruction, inner)) >= count
     assert not VECTOR_SPILL.search(inner)
+
+
+@pytest.mark.parametrize("outputs", [48, 64])
+def test_a_tile_of_several_panels_spills_no_vector(outputs):
+    case = Case((1, 16, 16, 64), (3, 3, 64, outputs))
+    program = convolution(case, operands(case)[1], case.image)
+    loops = [x[0] for x in LOOP.finditer(lowered(program, "x86-64-avx512-linux").assembly)]
+    inner = [loop for loop in loops if loop.count("vfmadd") == 96]
+    assert inner and not any(map(VECTOR_SPILL.search, inner))
 
 
 @pytest.mark.skipif("x86-64-avx2" not in RUNNABLE, reason="needs AVX2")

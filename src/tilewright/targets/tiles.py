@@ -13,7 +13,7 @@ WIDE_ROW = 4
 FEWEST_ROWS = 6
 """With fewer, B streams from the second-level cache faster than that can give it."""
 
-NARROW_ROW = 2
+NARROW_ROW, TALL_TILE = 2, 8
 
 FEW_STEPS = 8
 """Adding a block's sums to totals in memory takes as long as about four steps."""
@@ -69,3 +69,13 @@ def tiled_for_format(
         height = rows * widest // (2 * NARROW_ROW * lanes)
         return replace(instruction, tile=(height, NARROW_ROW * lanes))
     return tiled_for(instruction, columns)
+
+
+def tiled_for_decoding(
+    instruction: ProductInstruction, format: NumberFormat
+) -> ProductInstruction | None:
+    """A taller tile for many rows, where few would have to repay the decoding of each weight."""
+    is_low = type(instruction) is DotProduct and instruction.height < FEWEST_ROWS
+    if not is_low or format.steps_per_word == 1:
+        return None
+    return replace(instruction, tile=(TALL_TILE, NARROW_ROW * instruction.shape.n))

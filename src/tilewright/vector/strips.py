@@ -55,8 +55,11 @@ class Strip:
         return b.offset(start, self.strides[1] * step, I32)
 
     def load(self, b: Builder, type: Type, row: int, step: Value) -> Value:
-        """The mask only keeps `step` one index for all rows. LLVM would step each address."""
-        return b.load(type, self.at(b, row, step & 2 * DEEPEST - 1))
+        """The mask only keeps `step` one index for all rows. LLVM would step each address.
+
+        The stride is in it so that LLVM cannot see that it clears nothing.
+        """
+        return b.load(type, self.at(b, row, step & (b.value(self.strides[0]) | 2 * DEEPEST - 1)))
 
 
 @record(kw_only=True)

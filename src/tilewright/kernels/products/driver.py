@@ -45,6 +45,8 @@ class Walk:
     cycles: Size
     together: int = 1
     """How many panels the sink takes at once."""
+    is_row_whole: bool = False
+    """Whether a single row goes through all the panels of a group at once, and to the sink."""
 
     def work(self, site: CallSite) -> Work:
         driver, tasks = self.driver(site, keep := Captures())
@@ -92,8 +94,7 @@ class Walk:
 
     @property
     def _abreast_of_one(self) -> Size:
-        takes_group = self.b.pitch != 0 and self.plan.abreast == 1
-        return self.cuts.groups.size if takes_group else self.plan.abreast
+        return self.cuts.groups.size if self.is_row_whole else self.plan.abreast
 
 
 @record

@@ -104,7 +104,7 @@ def walk_of(
     streamed = len(rights) * items * (a.rows + height) * (words + 8) * result.columns
     cycles = streamed // target.lanes(plan.sums) + source_cycles
     left = source(staging, depth, a)
-    return Walk(plan, cuts, len(rights), left, right, sink, cycles, together)
+    return Walk(plan, cuts, len(rights), left, right, sink, cycles, together, bool(plan.packed))
 
 
 def _batch_rank(site: CallSite, epilogue: Epilogue, plan: Plan) -> int:

@@ -17,6 +17,7 @@ from tilewright.kernels.products.strips import StripKernel
 from tilewright.kernels.routines import Frame
 from tilewright.records import record
 from tilewright.targets import ProductInstruction
+from tilewright.targets.tiles import tiled_for_decoding
 from tilewright.vector.ir import Value
 from tilewright.vector.strips import StripInstruction
 
@@ -96,6 +97,10 @@ def _call(
         frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace, panel.pitch)
         return ()
 
+    if format and (tall := tiled_for_decoding(x, format)):
+        few, many = Microkernel(x, *layout), Microkernel(tall, *layout)
+        b.branch(b.size(rows) >= tall.height, lambda: call(many), lambda: call(few))
+        return
     if not isinstance(x, StripInstruction):
         call(Microkernel(x, *layout))
         return
