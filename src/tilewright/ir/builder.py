@@ -415,6 +415,9 @@ class Builder:
     def scatter(
         self, data: Node, indices: Sequence[Node], updates: Node, combiner: Combiner | None = None
     ) -> Node:
+        if data.dtype == BOOL and combiner:  # Booleans add up by `or`, and multiply by `and`.
+            is_or = combiner in (Combiner.SUM, Combiner.MAXIMUM)
+            combiner = Combiner.MAXIMUM if is_or else Combiner.MINIMUM
         spread = [self.broadcast(self.cast(index, I64), updates.shape) for index in indices]
         return self.emit(ops.Scatter(combiner), data, updates, *spread)
 

@@ -30,6 +30,14 @@ def positive(x: torch.Tensor) -> torch.Tensor:
     return x[x > 0]
 
 
+@torch.library.custom_op("handover::positive_columns", mutates_args=())
+def positive_columns(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy()[:, x[0].numpy() > -1].copy("F"))
+
+
+positive_columns.register_fake(
+    lambda x: x.new_empty(len(x), torch.library.get_ctx().new_dynamic_size())
+)
 reverse.register_fake(lambda x: x.new_empty(x.shape))
 positive.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
 
@@ -153,10 +161,13 @@ def test_eager_operators_among_compiled_ones(interpreted, programs, function):
     assert programs
 
 
+def test_other_strides_than_were_traced_where_a_size_depends_on_data(programs):
+    assert "positive" in handed_over(lambda x: positive_columns(x).sum(1) + 1)
+
+
 @pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
-def test_other_strides_than_were_traced_where_a_size_depends_on_data(programs, unique):
-    """Eager mode gives the columns one after another."""
-    assert "unique" in handed_over(lambda x: unique(x.round(), dim=1).sum(1) + 1)
+def test_unique_columns_lie_one_after_another(interpreted, programs, unique):
+    assert "unique" in handed_over(lambda x: unique(x.round(), dim=1) + 1)
 
 
 def test_a_result_has_the_gaps_that_were_asked_for(interpreted, programs):

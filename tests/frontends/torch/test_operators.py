@@ -107,6 +107,7 @@ def scatters(x):
     results = [x.scatter(2, x.argsort(2), -x), x.scatter(1, i, 2.0), x.scatter_add(1, i, x)]
     for how in ("prod", "mean", "amax"):
         results += [x.scatter_reduce(1, i, x, how, include_self=own) for own in (True, False)]
+    results += [(x > 0).scatter_reduce(1, i, x < 1, how) for how in ("sum", "prod")]
     return *results, x.index_add(1, torch.tensor([1, 1]), x[:, :2])
 
 
@@ -237,6 +238,24 @@ def test_family_matches_eager(family, programs):
         x = torch.randn(shape) + 0.3
         torch.testing.assert_close(compiled(x), family(x), equal_nan=True, rtol=1e-5, atol=1e-5)
     assert programs
+
+
+def test_sizes_are_divided_by_negative_numbers(programs):
+    def ranges(start, end, step):
+        return torch.arange(start, end, step), torch.tensor([1]) * (end // step + 9 * (end % step))
+
+    compiled = torch.compile(ranges, **BACKEND, fullgraph=True, dynamic=True)
+    for arguments in (40, -7, -3), (9, 5, -2), (4, 4, -1), (-9, 70, 4):
+        torch.testing.assert_close(compiled(*arguments), ranges(*arguments))
+
+
+def test_evenly_spaced_integers(programs):
+    def spaced(end):
+        cases = (4.3, 1, 50), (0, 2**25 + 3, 4), (0, end, 12)
+        return [torch.linspace(*case, dtype=torch.int64) for case in cases]
+
+    end = torch.tensor(99.9)
+    torch.testing.assert_close(torch.compile(spaced, **BACKEND)(end), spaced(end))
 
 
 def test_a_transposed_convolution_follows_a_window_that_changes(programs):

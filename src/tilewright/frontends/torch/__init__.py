@@ -34,27 +34,6 @@ from tilewright.ir.graph import Node, expect
 from tilewright.ir.program import Program
 from tilewright.options import Shapes
 
-_DECOMPOSED_TOO = (
-    *("_adaptive_avg_pool2d", "adaptive_max_pool2d", "grid_sampler_2d"),
-    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"),
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_bicubic2d"),
-    *("upsample_bilinear2d", "upsample_trilinear3d", "_weight_norm_interface", "xlogy"),
-    *("bucketize", "dist", "narrow_copy", "new_empty_strided", "unbind_copy"),
-)
-"""Operators that PyTorch can decompose, though it does not by default."""
-
-
-def decompositions() -> dict[Any, Any]:
-    """What tracing should expand: everything that has no lowering of its own."""
-    table = torch.export.default_decompositions().materialize()
-    table |= torch._decomp.get_decompositions([getattr(torch.ops.aten, x) for x in _DECOMPOSED_TOO])
-    return {x: expand for x, expand in table.items() if not (lowering_of(x) or _is_random(x))}
-
-
-def _is_random(target: Any) -> bool:
-    """Its decomposition might draw other numbers than eager mode does."""
-    return torch.Tag.nondeterministic_seeded in target.tags and not target._can_decompose()
-
 
 def read(
     source: Any,

@@ -16,9 +16,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from tilewright.errors import Error, UnsupportedError
 from tilewright.frontends.common.errors import located
 from tilewright.frontends.signature import input_types
-from tilewright.frontends.torch import GraphReader, archive, decompositions
+from tilewright.frontends.torch import GraphReader, archive
 from tilewright.frontends.torch.assumptions import guards_of, require_guard, require_range
 from tilewright.frontends.torch.coverage import require_lowerings
+from tilewright.frontends.torch.expansions import decompositions
 from tilewright.frontends.torch.storage import root_of, strided_nodes
 from tilewright.frontends.torch.tensors import as_array, element_type, require_dense
 from tilewright.ir.dtypes import I64

@@ -25,6 +25,7 @@ _ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
     "Mul": operator.mul,
     "PythonMod": operator.mod,
 }
+_DIVISIONS = {kind for kind in _ON_SIZES if kind.endswith(("Div", "Mod"))}
 _ON_FLOATS = {
     "Add": fn.ADD,
     "CeilToInt": fn.CEIL,
@@ -90,6 +91,8 @@ class Symbols:
             return int(expression)
         if expression in self._sizes:
             return self._sizes[expression]
+        if kind in _DIVISIONS and not parts[1].is_positive:
+            return self._signed_division(kind, *map(self._size, parts))
         if kind in _ON_SIZES:
             return reduce(_ON_SIZES[kind], map(self._size, parts))
         if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
@@ -102,6 +105,13 @@ class Symbols:
         else:
             raise UnsupportedError(f"the size {expression} is not supported")
         return self._b.read_sizes(self._b.cast(value, I64))[0]
+
+    def _signed_division(self, kind: str, dividend: Size, divisor: Size) -> Size:
+        """The algebra of sizes takes a divisor to be positive."""
+        sign, length = minimum(maximum(divisor, -1), 1), maximum(divisor, -divisor)
+        self._b.require_at_most(1, length, "a size is divided by 0")
+        result = _ON_SIZES[kind](sign * dividend, maximum(length, 1))
+        return sign * result if kind.endswith("Mod") else result
 
     def _real(self, expression: Any) -> Node:
         kind = type(expression).__name__

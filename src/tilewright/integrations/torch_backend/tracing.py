@@ -7,26 +7,31 @@ from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 from torch.nn.functional import dropout, linear
 from torch.utils._pytree import tree_leaves
 
-from tilewright.frontends.torch import decompositions
+from tilewright.frontends.torch.expansions import decompositions
 from tilewright.frontends.torch.tensors import Tensor
+
+_UNIQUE = torch.ops.aten.unique_dim.default, torch.ops.aten.unique_consecutive.default
 
 
 @cache
 def expansions() -> dict[Any, Any]:
     """The table takes longer to make than a small graph does to trace."""
     table = {target: partial(_unless_complex, x) for target, x in decompositions().items()}
-    unpool = torch.ops.aten.max_unpool2d.default
-    return table | {unpool: partial(_in_format_of_input, table[unpool])}
+    return table | {x: partial(_along_first_axis, x) for x in _UNIQUE}
 
 
-def _in_format_of_input(expand: Callable[..., Any], x: Tensor, *args: Any) -> Tensor:
-    """Eager mode keeps channels last, and the decomposition would not."""
-    return expand(x, *args).contiguous(memory_format=suggest_memory_format(x))
+def _along_first_axis(unique: Any, x: Tensor, *args: Any) -> Any:
+    """Eager mode moves the axis there and back, which a trace would not show in the strides."""
+    named = dict(zip((a.name for a in unique._schema.arguments[1:]), args, strict=False))
+    axis = named.get("dim")
+    if not axis or (axis < 0 and unique is _UNIQUE[1]):  # Dynamo gets the rank wrong there.
+        return NotImplemented
+    values, *rest = unique(x.movedim(axis, 0), **named | {"dim": 0})
+    return values.movedim(0, axis), *rest
 
 
 def _unless_complex(expand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

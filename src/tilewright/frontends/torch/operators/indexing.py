@@ -146,8 +146,8 @@ def index_put(
         return b.select(b.broadcast(mask, x.shape, range(mask.rank)), values, x)
     where = _subscripts(b, x, indices)
     values = b.squeeze(values, range(values.rank - where[0].rank))
-    total = Combiner.MAXIMUM if x.dtype == BOOL else Combiner.SUM
-    return b.scatter(x, where, b.broadcast(values, where[0].shape), total if accumulate else None)
+    combiner = Combiner.SUM if accumulate else None
+    return b.scatter(x, where, b.broadcast(values, where[0].shape), combiner)
 
 
 @lowers("masked_scatter")
