@@ -19,6 +19,10 @@ from tilewright.runtime.derived import Matrix
 FEWEST_TILES, MOST_TILES = 16, 64
 """In a block of A."""
 
+DEEP_TILE, SMALL_IMAGE = 4096, 128
+"""Threads can share out narrow panels only if the kernel judges each by itself. That pays in an
+image of fewer tiles than this, if each channel of a tile takes so many products."""
+
 POINTS = {
     3: (0.625, -0.625),
     4: (0, 1, -1),

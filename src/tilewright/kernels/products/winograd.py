@@ -33,7 +33,7 @@ from tilewright.kernels.routines import Captures, Closure, ClosureRoutine, Frame
 from tilewright.kernels.sinks import Epilogue, Sink
 from tilewright.kernels.windows.images import Image, Pixels, listed, table_line
 from tilewright.plans.kernels import WinogradKernel
-from tilewright.plans.winograd import FEWEST_TILES, Tiling, Winograd
+from tilewright.plans.winograd import DEEP_TILE, FEWEST_TILES, SMALL_IMAGE, Tiling, Winograd
 from tilewright.records import record
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import INDEX, POINTER, Value
@@ -41,10 +41,6 @@ from tilewright.vector.ir import INDEX, POINTER, Value
 WIDEST_RANGE = 8
 """An output keeps Winograd's result if it is no more than so many times smaller than the largest
 in its tile, summed over some channels. Its error is then within that many roundings."""
-
-DEEP_TILE, SMALL_IMAGE = 4096, 128
-"""Threads can share out panels only if each is judged by itself. That pays in an image of fewer
-tiles than this, if each channel of a tile takes so many products."""
 
 
 def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
@@ -155,7 +151,7 @@ class _Layer:
             tuple(map(keep.size, node.shape[1:-1])),
             formula_of(site, keep, self.weights, coordinates("i", self.weights.shape)),
             keep.size(site.reserve(F32, area)),
-            self.plan.width,
+            keep.size(self.plan.width, site.target.lanes(F32)),
             keep.size(self.judged_together),
             keep.closure(self._direct()),
             keep.closure(epilogue.sink(site, result, self.plan.width, area, last.dilation)),
@@ -222,7 +218,7 @@ class TransformResults(Sink):
     weights: Formula
     """For each channel, what makes its outputs count as much as any other's."""
     room: Size
-    panel: int
+    panel: Size
     together: Size
     direct: Slot
     sink: Slot
@@ -230,9 +226,9 @@ class TransformResults(Sink):
     def define(self, frame: Frame, arguments: Values) -> None:
         b, elements, axes, room = frame.b, frame.elements, self.grid.axes, frame.room(self.room)
         first, count, columns, pitch = map(b.name, (*arguments[1:3], arguments[4], arguments[7]))
-        column, width = (self.panel * b.name(arguments[i] / self.panel) for i in (3, 6))
+        column, width = (elements.width * b.name(arguments[i] / elements.width) for i in (3, 6))
         weights, sides = self.weights.nodes(frame)[-1], [axis.positions for axis in axes]
-        panels = b.let(ceil_div(columns, self.panel))
+        panels = b.let(ceil_div(columns, maximum(self.panel, 1)))
         with b.each(count) as i:
 
             def transform(c: Size) -> None:

@@ -67,7 +67,7 @@ def _lower(b: Builder, node: Node, context: Context) -> Node:
     image = b.pad(_padded_last(b, x), (0, *conv.before, 0), (0, *conv.after, 0))
     if axes := choose_tiles(node, target, bits_for(node, context)):
         window, tile = "x".join(map(str, w.shape[:-2])), "x".join(str(x.tile) for x in axes)
-        if tiled := emit_winograd(b, image, w, axes, context.target):
+        if tiled := emit_winograd(b, image, w, axes, context):
             message = f"a window of {window} runs by Winograd's method, in tiles of {tile}"
             context.remarks.append(Remark("decompose", "applied", node.sources, message))
             return tiled

@@ -17,10 +17,12 @@ from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
 from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
+from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
 from tilewright.passes.narrow.formats import speed_of
-from tilewright.plans.products import Plan
+from tilewright.plans.products import NARROW_PANEL, Plan
 from tilewright.plans.winograd import (
+    DEEP_TILE,
     FEWEST_TILES,
     MOST_TILES,
     Tiling,
@@ -106,15 +108,27 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
+def _plan(context: Context, outputs: int, products: int) -> Plan:
+    """Narrow panels are a little slower, but suit any threads, any targets and any outputs."""
+    instruction = context.target.multiply_add(F32)
+    if (
+        products >= DEEP_TILE
+        or instruction.panel_width(outputs) <= NARROW_PANEL
+        or context.fleet[1:]
+    ):
+        return Plan.in_narrow_panels(instruction, outputs, F32)
+    return Plan.of(instruction, outputs, F32)
+
+
 def emit_winograd(
-    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], target: Target
+    b: Builder, image: Node, w: Node, axes: tuple[Tiling, ...], context: Context
 ) -> Node | None:
     """None if the filters were designed rather than trained."""
     assert isinstance(w.op, ops.Constant)
     if (weights := channel_weights(w.op.value)) is None:
         return None
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
-    plan = Plan.in_narrow_panels(target.multiply_add(F32), outputs, F32)
+    plan = _plan(context, outputs, positions * inputs)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
