@@ -43,7 +43,7 @@ class Plan:
     panels: int = MOST_PANELS
     """The most rows of A, steps of K and panels of B in a block."""
     abreast: int = 1
-    """How many panels a tile spans. Narrow panels let threads divide the columns more finely."""
+    """How many panels a tile spans. With several, a block has all of K."""
 
     @staticmethod
     def of(instruction: ProductInstruction, columns: Size, packed: DType | None = None) -> Plan:

@@ -47,8 +47,6 @@ class Arguments(NamedTuple):
     """Whether to add to the product, and not overwrite it."""
     pace: Value
     """The bytes from one prefetch to the next."""
-    pitch: Value
-    """The bytes from one panel to the next, if a tile spans several."""
 
 
 @record
@@ -57,14 +55,14 @@ class Microkernel(Routine):
     panel_dtype: DType
     width: int
     columns: int
-    """How many it computes: those of a panel, the first of those, or those of several panels."""
+    """How many it computes: a panel's, the first of those, or several whole panels' in a row."""
     product_width: int
     by_columns: bool
     prefetches: bool
     format: NumberFormat | None = None
     is_listed: bool = False
     """Whether A is an indirection table, with an address for each group of each row."""
-    parameters = (POINTER,) * 4 + (INDEX,) * 7
+    parameters = (POINTER,) * 4 + (INDEX,) * 6
 
     @property
     def unroll(self) -> int:
@@ -301,7 +299,7 @@ class _Tile:
         type = Type.mixed(self.b_word, (count, self.type.shape[1]), [False, self.type.scalable])
         start, width = self._down_panel(panel, k), self.kernel.width
         if self.abreast > 1:
-            starts = [self.b.offset(start, self.given.pitch * i) for i in range(self.abreast)]
+            starts = [self.b.offset(start, self._panel_bytes * i) for i in range(self.abreast)]
             return self.b.read_panels(type, width, starts)
         bounds = [depth, self.bounds[1]] if self.bounds else []
         return self.b.read_tile(type, start, width, bounds, frozen=True)
@@ -322,24 +320,27 @@ class _Tile:
         b, kernel = self.b, self.kernel
         covered = kernel.width if self.type.scalable else self.type.shape[1]
         lines = -(-covered * self.b_word.itemsize // CACHE_LINE)
-        streams = self._streams(lines)
-        for _ in range(ceil(rows * lines / self.share / len(streams)) if kernel.prefetches else 0):
-            for start in streams:
-                b.prefetch(b.offset(ahead, start))
-            ahead = b.offset(ahead, self.given.pace * self.share)
+        count, apart, advance = self._streams(lines)
+        for _ in range(ceil(rows * lines / self.share / count) if kernel.prefetches else 0):
+            for i in range(count):
+                b.prefetch(b.offset(ahead, apart * i if i else 0))
+            ahead = b.offset(ahead, advance)
         return ahead
 
-    def _streams(self, lines: int) -> list[Operand]:
-        """The places in the upcoming panels at which prefetching starts.
+    def _streams(self, lines: int) -> tuple[int, Value, Value]:
+        """How many prefetches go together, how far apart, and how far the next ones are.
 
-        Memory serves a few streams a tenth faster than one. A scaled tile of full height is not
-        waiting for memory, and has no registers for their addresses.
+        Few rows wait for memory, which serves several streams a tenth faster than one. With more
+        rows one is better, and a scaled tile of full height has no registers for more addresses.
         """
-        if self.abreast > 1:
-            return [self.given.pitch * i for i in range(self.abreast)]
-        if self.kernel.format and self.type.shape[0] == self.instruction.tile[0]:
-            return [0]
-        return [self._panel_bytes / lines * i for i in range(lines)]
+        b, given, (tallest, _) = self.b, self.given, self.instruction.tile
+        pace, is_scaled = given.pace * self.share, bool(self.kernel.format)
+        part = self._panel_bytes * self.abreast / lines
+        if self.type.shape[0] == tallest:
+            count = 1 if is_scaled or self.share > 1 or self.type.scalable else lines
+            return count, part, pace
+        is_one = given.rows >= (1 if is_scaled else MANY_TILES) * tallest
+        return lines, b.select(is_one, pace, part), b.select(is_one, pace * lines, pace)
 
     @property
     def _panel_bytes(self) -> Value:

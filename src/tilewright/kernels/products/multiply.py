@@ -75,15 +75,8 @@ class Multiply(ClosureRoutine):
 
         def panel_at(address: Value, ahead: Value) -> Panel:
             stored = plan.packed or plan.instruction.right
-            return Panel(
-                address,
-                stored,
-                plan.width,
-                ahead if plan.packed else None,
-                None,
-                self.panel_pitch,
-                plan.product_width,
-            )
+            upcoming = ahead if plan.packed else None
+            return Panel(address, stored, plan.width, upcoming, product_width=plan.product_width)
 
         def in_turn() -> tuple[()]:
             with b.each(panels) as i:

@@ -44,8 +44,7 @@ class Panel:
     upcoming: Value | None = None
     """The panel after this one, if it must be fetched from memory meanwhile."""
     columns: int | None = None
-    """How many to multiply, if not all. Any more are in the next panels, `pitch` bytes apart."""
-    pitch: Size = 0
+    """How many to multiply, if not all. Any more are in the panels that follow this one's end."""
     product_width: int | None = None
     """The length of the product's rows, if it is more than `width`."""
 
@@ -94,7 +93,7 @@ def _call(
     def call(kernel: Microkernel) -> tuple[()]:
         # Spread over all the tiles of the block, so that the memory system is never flooded.
         pace = ceil_div(CACHE_LINE, b.let(ceil_div(rows, kernel.instruction.height)))
-        frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace, panel.pitch)
+        frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace)
         return ()
 
     if format and (tall := tiled_for_decoding(x, format)):
