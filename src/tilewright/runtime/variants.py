@@ -15,6 +15,7 @@ from tilewright.runtime.executable import Compilation, Executable, Interface, Po
 from tilewright.runtime.guards import BrokenGuardError, Guard, Request, Value
 from tilewright.runtime.instance import for_this_machine, instantiate
 from tilewright.runtime.native.streams import Addresses
+from tilewright.runtime.placement import place
 from tilewright.runtime.sharing import joined
 from tilewright.runtime.shield import shielded
 
@@ -42,6 +43,7 @@ class Variant:
         self.for_all_targets = for_all_targets
         self.executable = executable = for_this_machine(for_all_targets)
         self.instance = instantiate(executable, threads)
+        place(executable.constants, threads)
         self.refuses_misfits = not any(isinstance(guard, Value) for guard in executable.guards)
         """Whether it can be run without testing its guards first."""
         self._interface = interface = executable.interface.for_callers

@@ -11,7 +11,7 @@ from tilewright.ir.dtypes import I64
 from tilewright.runtime.abi import MAX_RANK, Status, Tensor
 from tilewright.runtime.native.records import Binding, Controls, Functions
 from tilewright.runtime.native.streams import NativeStream
-from tilewright.runtimegen import heap, libc, pool, stream
+from tilewright.runtimegen import heap, libc, moves, pool, stream
 from tilewright.runtimegen.context import Run
 from tilewright.runtimegen.language import (
     CFunction,
@@ -86,9 +86,18 @@ def list_functions(b: Code, functions: Ref[Functions]) -> None:
     functions.rehearsed_entry, functions.rehearsing_for = rehearsed_entry, rehearsing_for
     functions.forget_workers, functions.count_cpus = pool.forget_workers, count_cpus
     functions.run, functions.run_streams = run, run_streams
+    functions.copy_by_shares = copy_by_shares
     stream.list_functions(functions.stream)
     if (b.runtime.architecture, b.runtime.system) == ("x86-64", "linux"):
         functions.try_amx = try_amx
+
+
+@routine
+def copy_by_shares(b: Code, to: Pointer, source: Pointer, nbytes: Int, threads: Int) -> None:
+    own = libc.zeroed_local(b, Run)
+    own.threads, own.parallel_for = threads, pool.parallel_for
+    moves.copy(b, own, to, source, 1, nbytes, nbytes)
+    pool.leave(b, own)
 
 
 @routine

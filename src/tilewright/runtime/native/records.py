@@ -55,6 +55,7 @@ class Functions(ctypes.Structure):
         ("close_heap", ctypes.PYFUNCTYPE(None, ctypes.c_void_p)),
         ("forget_workers", ctypes.PYFUNCTYPE(None)),
         ("count_cpus", ctypes.CFUNCTYPE(ctypes.c_int64)),
+        ("copy_by_shares", ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)),
         ("parallel_for", ctypes.c_void_p),
         ("recording_for", ctypes.c_void_p),  # It wraps `parallel_for`, and its state is a `Log`.
         ("rehearsed_entry", ctypes.c_void_p),  # The state of these two is a `Tape`.
