@@ -22,6 +22,9 @@ from tilewright.records import record
 ELEMENTS_AT_ONCE = 1 << 17
 """So many weights are narrowed at a time, which keeps NumPy's temporaries in the cache."""
 
+KEY_BLOCK = 128
+"""Attention takes so many keys at a time, and their weights share a scale."""
+
 
 @record
 class Decode(Composite):

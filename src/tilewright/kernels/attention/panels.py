@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.ir.dtypes import DType, working_type
+from tilewright.ir.scaled import KEY_BLOCK
 from tilewright.ir.sizes import Size, known_le, maximum, minimum
 from tilewright.kernels.attention.head import Head
 from tilewright.kernels.blocks import Blocks, Span
@@ -21,7 +22,6 @@ from tilewright.targets import Target
 from tilewright.vector.builder import Values
 from tilewright.vector.ir import POINTER, Value
 
-KEY_BLOCK = 128
 BLOCKS_PER_POLL = 256
 
 PART = 16

@@ -10,11 +10,11 @@ from functools import reduce
 
 from tilewright.ir.dtypes import F32, I32, U32
 from tilewright.ir.formats import NumberFormat
-from tilewright.ir.scaled import ScaledAttention
+from tilewright.ir.scaled import KEY_BLOCK, ScaledAttention
 from tilewright.ir.sizes import Size, ceil_div, maximum, minimum, round_up
 from tilewright.kernels.attention.head import Head
 from tilewright.kernels.attention.masks import keys_needed
-from tilewright.kernels.attention.panels import KEY_BLOCK, QueryPanel
+from tilewright.kernels.attention.panels import QueryPanel
 from tilewright.kernels.blocks import Span
 from tilewright.kernels.matrices import transpose_block
 from tilewright.kernels.products.microkernel import UNROLL
@@ -40,7 +40,7 @@ class NarrowedKeys:
     """Scratch memory for one head's keys and values, which all of a task's panels read."""
 
     def __init__(self, head: Head, format: NumberFormat) -> None:
-        assert isinstance(head.op, ScaledAttention) and head.op.weighing.block == KEY_BLOCK
+        assert isinstance(head.op, ScaledAttention)
         self.head, self.task, self.format = head, head.task, format
         self.weighing, self.bits = head.op.weighing, head.op.weighing.coding.bits
         count, self.features = head.most_keys, head.v.columns

@@ -154,10 +154,12 @@ def launch_slide(site: CallSite, kernel: DepthwiseKernel | PoolKernel) -> Launch
     keep, strips = Captures(), short_tasks(product(lines) * in_line, cycles)
     # A small image has too few strips for many threads, so they share its channels too.
     wanted = team_for(cycles) // maximum(strips.count, 1)
-    bands = Blocks.even(groups.total, wanted, most_groups)
+    bundles = Blocks.even(groups.total, wanted, most_groups)
     sizes = strips.total, strips.size, in_line, layer.strip, length, groups.total, groups.size
-    worker = SlideStrips(keep.closure(slide), *map(keep.size, (*sizes, bands.size, bands.count)))
-    return site.launch(Work(keep.close(worker), strips.count * bands.count, cycles))
+    worker = SlideStrips(
+        keep.closure(slide), *map(keep.size, (*sizes, bundles.size, bundles.count))
+    )
+    return site.launch(Work(keep.close(worker), strips.count * bundles.count, cycles))
 
 
 def convolved_rows(staging: Staging, depth: Blocks, conv: Node, a: Matrix) -> Closure:
@@ -171,7 +173,7 @@ def convolved_rows(staging: Staging, depth: Blocks, conv: Node, a: Matrix) -> Cl
 
 @record
 class SlideStrips(Worker):
-    """A task takes one band of groups, and some strips, which may go on to the next line."""
+    """A task takes one bundle of groups, and some strips, which may go on to the next line."""
 
     slide: Slot
     strips: Size
@@ -182,14 +184,14 @@ class SlideStrips(Worker):
     """Of a line."""
     groups: Size
     at_once: Size
-    band: Size
-    bands: Size
+    bundle: Size
+    bundles: Size
 
     def define(self, frame: Frame, arguments: Values) -> Value:
         b, number = frame.b, frame.b.name(arguments[0])
-        task = b.let(number // self.bands)
-        low = b.let((number - task * self.bands) * self.band)
-        high = b.size(minimum(low + self.band, self.groups))
+        task = b.let(number // self.bundles)
+        low = b.let((number - task * self.bundles) * self.bundle)
+        high = b.size(minimum(low + self.bundle, self.groups))
 
         def pixel(strip: Size) -> Size:
             line = b.let(strip // self.in_line)

@@ -176,13 +176,12 @@ class _Image:
     def by_lines(self, b: Builder, padded: Node) -> "_Image":
         """With each line of taps as one pixel, which gives a first layer enough channels."""
         op, last = self.patches, padded.rank - 2
-        parts = op.counts, op.window, op.strides, op.dilations
         lines = b.emit(
             ops.Windows(last, op.counts[-1:], op.window[-1:], op.strides[-1:], op.dilations[-1:]),
             padded,
         )
         wide = b.reshape(lines, (*lines.shape[:-2], product(lines.shape[-2:])))
-        window, strides, dilations = ((*x[:-1], 1) for x in parts[1:])
+        window, strides, dilations = ((*x[:-1], 1) for x in (op.window, op.strides, op.dilations))
         patches = replace(op, window=window, strides=ints(strides), dilations=ints(dilations))
         return _Image(patches, wide, None)
 

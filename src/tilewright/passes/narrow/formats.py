@@ -8,6 +8,7 @@ from tilewright.ir.dtypes import F32, FLOATS, I8, I16, SIGNED, U8
 from tilewright.ir.formats import GRANULE, SCALE_DIGITS, NumberFormat
 from tilewright.ir.formats.codings import Coding, Field
 from tilewright.ir.formats.rotation import LONGEST_ROTATION
+from tilewright.ir.scaled import KEY_BLOCK
 from tilewright.targets import ProductInstruction, Target
 
 BLOCK_OF_BITS = {16: 384, 8: 64, 6: 32, 5: 32, 4: 32}
@@ -20,8 +21,6 @@ BLOCK_COST = 24
 """Scaling a block's sums takes about as long as so many of its values."""
 
 SHORTEST_ROTATION = 32
-
-KEYS_IN_A_BLOCK = 128
 
 
 def _instructions(
@@ -69,7 +68,7 @@ def format_for_pixels(
 def format_for_probabilities(target: Target, precision: int) -> NumberFormat:
     """For an attention's second product, in which they are B, and so may be unsigned bytes."""
     for x in _instructions(target, precision):
-        coding = replace(_own(8 * x.right.itemsize, KEYS_IN_A_BLOCK, x), native=x.right)
+        coding = replace(_own(8 * x.right.itemsize, KEY_BLOCK, x), native=x.right)
         if x.right == I16 or (x.right == U8 and x.format(coding).takes_any_values):
             return x.format(coding)
     raise AssertionError("the target has a 16-bit product")
