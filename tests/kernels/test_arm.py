@@ -152,7 +152,7 @@ def test_each_precision(target, precision, error):
     weights = b.constant(random_array(rng, F32, (200, 45)))
     program = program_of(b, b.matmul(b.input(F32, [M, 200]), weights))
     model = EmulatedModel(lowered(program, target, precision=precision).executable)
-    for rows in (1, 37):
+    for rows in (1, 7, 43):
         inputs = random_inputs(program, m=rows)
         expected = interpret(program, inputs, wide=True)["y0"]
         for cpu in cpus_for(target)[::2]:

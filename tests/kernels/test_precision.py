@@ -239,7 +239,7 @@ def test_quantised_weights_are_multiplied_as_they_are(
     target, bits, block, depth, own_zeros, precision
 ):
     program = block_product(bits, block, depth, own_zeros)
-    compiled = assert_near(program, target, precision, [{"m": 1}, {"m": 19}])
+    compiled = assert_near(program, target, precision, [{"m": 1}, {"m": 19}, {"m": 70}])
     assert formats_of(compiled)[0].startswith("f32") == (precision == 32) or not IS_X86
     # Ones are narrowed without error, and make the largest sums.
     ones = np.ones((2, depth), F32)

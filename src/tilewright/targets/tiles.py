@@ -1,10 +1,12 @@
 """The shape of a microkernel's tile, where the target's usual one does not suit the columns."""
 
 from dataclasses import replace
+from math import prod
 
 from tilewright.ir.formats import NumberFormat
 from tilewright.ir.sizes import Size, known_le
 from tilewright.targets.dot_products import DotProduct
+from tilewright.targets.target import Target
 from tilewright.vector.instructions import ProductInstruction
 
 WIDE_ROW = 4
@@ -13,7 +15,7 @@ WIDE_ROW = 4
 FEWEST_ROWS = 6
 """With fewer, B streams from the second-level cache faster than that can give it."""
 
-NARROW_ROW, TALL_TILE = 2, 8
+NARROW_ROW = 2
 
 FEW_STEPS = 8
 """Adding a block's sums to totals in memory takes as long as about four steps."""
@@ -56,26 +58,46 @@ def tiled_for_format(
     instruction: ProductInstruction, format: NumberFormat, columns: Size, depth: Size
 ) -> ProductInstruction:
     """The same for a scaled product, which may need registers for more than its sums."""
-    (rows, widest), lanes = instruction.tile, instruction.shape.n
+    (rows, _), lanes = instruction.tile, instruction.shape.n
     if not isinstance(instruction, DotProduct) or rows <= FEWEST_ROWS:
         return tiled_for(instruction, columns)
     if format.steps_per_word > 1:
         # Each register of a row is decoded from several. If those spill, it takes twice as long.
-        is_simple = format.steps_per_word == 2 and not format.coding.high_bits
-        return instruction if is_simple else replace(instruction, tile=(rows, NARROW_ROW * lanes))
-    is_short = format.block // format.ways <= FEW_STEPS and not known_le(depth, format.block)
-    if is_short and type(instruction) is DotProduct:
-        # With half of the registers left for the totals, no block stores anything.
-        height = rows * widest // (2 * NARROW_ROW * lanes)
-        return replace(instruction, tile=(height, NARROW_ROW * lanes))
+        narrow = replace(instruction, tile=(rows, NARROW_ROW * lanes))
+        return instruction if _is_simple(format) else narrow
+    if _has_short_blocks(instruction, format) and not known_le(depth, format.block):
+        return _with_room_for_totals(instruction, rows * instruction.tile[1])
     return tiled_for(instruction, columns)
 
 
-def tiled_for_decoding(
-    instruction: ProductInstruction, format: NumberFormat
-) -> ProductInstruction | None:
-    """A taller tile for many rows, where few would have to repay the decoding of each weight."""
-    is_low = type(instruction) is DotProduct and instruction.height < FEWEST_ROWS
-    if not is_low or format.steps_per_word == 1:
-        return None
-    return replace(instruction, tile=(TALL_TILE, NARROW_ROW * instruction.shape.n))
+def tiled_for_decoded(
+    instruction: ProductInstruction, format: NumberFormat, target: Target
+) -> ProductInstruction:
+    """For a panel that has been decoded into memory, which frees the registers for that."""
+    (rows, widest), lanes = instruction.tile, instruction.shape.n
+    if (
+        rows > FEWEST_ROWS
+        and widest == NARROW_ROW * lanes
+        and _has_short_blocks(instruction, format)
+    ):
+        return _with_room_for_totals(instruction, prod(target.product_tile) * lanes)
+    return instruction
+
+
+def rows_to_decode_once(instruction: ProductInstruction, format: NumberFormat) -> int:
+    """With more, a panel is decoded once into memory, and not in registers for each tile."""
+    return instruction.height * (8 if _is_simple(format) else 2)
+
+
+def _is_simple(format: NumberFormat) -> bool:
+    return format.steps_per_word == 2 and not format.coding.high_bits
+
+
+def _has_short_blocks(instruction: ProductInstruction, format: NumberFormat) -> bool:
+    return type(instruction) is DotProduct and format.block // format.ways <= FEW_STEPS
+
+
+def _with_room_for_totals(instruction: ProductInstruction, room: int) -> ProductInstruction:
+    """With half of the registers left for the totals, no block stores anything."""
+    width = NARROW_ROW * instruction.shape.n
+    return replace(instruction, tile=(room // (2 * width), width))

@@ -72,11 +72,11 @@ def assert_exact(name, target, precision):
     raw, weights = random_matrix(name, 32, depth)
     compiled = lowered(tied(name, raw), target, precision=precision)
     assert compiled.weights.nbytes <= 1.09 * raw.nbytes + 512
-    model, ids = Model(compiled.executable, 2), rng.integers(0, 32, (2, 3))
+    model, ids = Model(compiled.executable, 1), rng.integers(0, 32, (2, 3))
     is_narrow = not formats_of(compiled)[0].startswith("f32")
     # Signs are narrowed without error, and equal ones make the largest sums.
-    signs = np.vstack([np.ones(depth), -np.ones(depth), rng.choice([-1, 1], (17, depth))])
-    for a in (signs[:1], signs[1:4], signs):
+    signs = np.vstack([np.ones(depth), -np.ones(depth), rng.choice([-1, 1], (65, depth))])
+    for a in (signs[:1], signs[1:4], signs[:15], signs):
         product, rows = model(beside_guard_page(a.astype(F32)), ids)
         # In f32 each term is rounded into the sum, and equal ones all the same way.
         bound = (1e-6 if is_narrow else 1e-5) * np.abs(weights).sum(1, F64)
@@ -102,11 +102,13 @@ def test_activations_stay_in_f32_by_default(name):
         np.testing.assert_array_equal(product, weights.T[picked])
 
 
+@pytest.mark.parametrize("precision", [32, 8])
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
-def test_a_row_in_f32_gets_the_same_bits_alone_and_among_many(name):
+def test_a_row_gets_the_same_bits_alone_and_among_many(name, precision):
     b, matrix = Builder(), Matrix.of_blocks(random_matrix(name, 32, 512)[0], FORMATS[name])
     program = program_of(b, matrix.product(b, b.input(F32, (Symbol("m"), 512))))
-    model, x = Model(lowered(program).executable), np.random.default_rng(0).random((19, 512), F32)
+    model = Model(lowered(program, precision=precision).executable, 1)
+    x = np.random.default_rng(0).random((67, 512), F32)
     np.testing.assert_array_equal(model(x), [model(row[None])[0] for row in x])
 
 
@@ -132,10 +134,11 @@ def test_arm_takes_each_kind_of_coding(target):
         Matrix.of_blocks(raw, FORMATS[name]).product(b, x) for name, (raw, _) in matrices.items()
     ]
     model = EmulatedModel(lowered(program_of(b, *products), target, precision=8).executable)
-    signs = rng.choice([-1, 1], (13, 512)).astype(F32)
-    results = model.run({"x0": signs}, cpus_for(target)[0]).values()
-    for actual, (_, weights) in zip(results, matrices.values(), strict=True):
-        assert l2_error(actual, signs.astype(F64) @ weights.T) < 1e-6
+    for rows in (9, 43):
+        signs = rng.choice([-1, 1], (rows, 512)).astype(F32)
+        results = model.run({"x0": signs}, cpus_for(target)[0]).values()
+        for actual, (_, weights) in zip(results, matrices.values(), strict=True):
+            assert l2_error(actual, signs.astype(F64) @ weights.T) < 1e-6
 
 
 @pytest.mark.parametrize(

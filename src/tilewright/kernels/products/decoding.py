@@ -1,15 +1,17 @@
-"""Reads a block of coded weights in registers, with one column of B in each lane."""
+"""Decodes blocks of weights, with one column of B in each lane."""
 
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 
 from tilewright.ir.dtypes import F16, F32, I32, U8, U16, U32
 from tilewright.ir.formats import ROUNDER, NumberFormat
 from tilewright.ir.formats.codings import OWN_ZERO, WORD_BITS, Field
+from tilewright.kernels.routines import Frame, Routine
+from tilewright.records import record
 from tilewright.targets import Target
 from tilewright.vector import ir
-from tilewright.vector.builder import Builder
-from tilewright.vector.ir import Operand, Value
+from tilewright.vector.builder import Builder, Values
+from tilewright.vector.ir import INDEX, POINTER, Operand, Type, Value
 
 
 class StoredBlock:
@@ -141,3 +143,38 @@ class StoredBlock:
         shift = bit & WORD_BITS - 1
         word = self._word(bit >> WORD_BITS.bit_length() - 1)
         return word >> (self.b.convert(shift, U32) if isinstance(shift, Value) else shift)
+
+
+@record
+class DecodePanel(Routine):
+    """Takes a panel, room for its values, the words in a block's low plane, and the groups.
+
+    The values of all blocks follow one another, without their headers.
+    """
+
+    format: NumberFormat
+    width: int
+    parameters = (POINTER, POINTER, INDEX, INDEX)
+
+    def define(self, frame: Frame, arguments: Values) -> None:
+        b, (panel, room, depth, groups), width = frame.b, arguments, self.width
+        coding, per_word, lanes = (
+            self.format.coding,
+            self.format.steps_per_word,
+            frame.target.lanes(U32),
+        )
+        read = partial(b.load, Type(U32, (lanes,)))
+        with b.loop(0, groups) as group, b.loop(0, coding.group) as number:
+            start = b.offset(panel, group * (depth * coding.group + coding.low_start) * width, U32)
+            blocks = {
+                j: StoredBlock(
+                    b, frame.target, self.format, width, read, b.offset(start, j, U32), number
+                )
+                for j in range(0, width, lanes)
+            }
+            with b.loop(0, depth) as k:
+                word = (group * coding.group + number) * depth + k
+                to = b.offset(room, word * (per_word * width), U32)
+                for j, block in blocks.items():
+                    for step, values in enumerate(block.values(k)):
+                        b.store(values, b.offset(to, step * width + j, U32))

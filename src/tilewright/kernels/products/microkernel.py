@@ -37,6 +37,8 @@ class Arguments(NamedTuple):
     product: Value
     upcoming: Value
     """What to prefetch."""
+    decoded: Value
+    """What `DecodePanel` made of the panel, if the kernel `is_decoded`."""
     stride: Value
     """Of A, in words. Or of the table that lists it, from one group's addresses to the next's."""
     rows: Value
@@ -62,7 +64,8 @@ class Microkernel(Routine):
     format: NumberFormat | None = None
     is_listed: bool = False
     """Whether A is an indirection table, with an address for each group of each row."""
-    parameters = (POINTER,) * 4 + (INDEX,) * 6
+    is_decoded: bool = False
+    parameters = (POINTER,) * 5 + (INDEX,) * 6
 
     @property
     def unroll(self) -> int:
@@ -154,7 +157,9 @@ class _Tile:
         self.b_word = words.word_type(kernel.panel_dtype, ways)
         apart = b.constant(1) if kernel.by_columns or kernel.is_listed else given.stride
         self.a = b.offset(given.a, row * apart, I64 if kernel.is_listed else self.a_word)
-        self.panel = b.offset(given.panel, column, self.b_word)
+        self.panel, self.decoded = (
+            b.offset(x, column, self.b_word) for x in (given.panel, given.decoded)
+        )
         self.product = b.offset(given.product, row * kernel.product_width + column, type.dtype)
         self.bounds = [given.rows - row, kernel.columns - column] if type.scalable else []
         self.abreast = max(kernel.columns // kernel.width, 1)
@@ -200,7 +205,7 @@ class _Tile:
         read = partial(b.read_tile, self.type.of(F32), stride=width)
         count = gcd(max(unroll // per_word, 1), format.block * coding.low_bits // WORD_BITS)
 
-        def block(panel: Value, number: Value | int, carried: Values) -> Values:
+        def block(panel: Value, earlier: Value, number: Value | int, carried: Values) -> Values:
             *a, so_far, ahead = carried
             stored = StoredBlock(b, target, format, width, self._row, panel, number)
             a_values = self._along_a(a, format.left_header)
@@ -208,7 +213,12 @@ class _Tile:
             def steps(k: Value, carried: Values) -> Values:
                 total, ahead = carried
                 left = self._left_tile(a_values, k * per_word, count * per_word, count * per_word)
-                rights = [x for i in range(count) for x in stored.values(k, i)]
+                if self.kernel.is_decoded:
+                    word = (earlier * coding.group + number) * depth + k
+                    lines = self._rows(self.decoded, word * per_word, count * per_word)
+                    rights = [b.bitcast(x, format.right) for x in lines]
+                else:
+                    rights = [x for i in range(count) for x in stored.values(k, i)]
                 ahead = self._prefetch(ahead, count)
                 right = b.stack(list(map(stored.weights, rights)) if is_whole else rights)
                 return self._add(total, left, right), ahead
@@ -231,13 +241,13 @@ class _Tile:
                 ahead,
             )
 
-        def group(_: Value, carried: Values) -> Values:
+        def group(earlier: Value, carried: Values) -> Values:
             panel, a, *rest = carried
             start = [*(self._listed_rows(a) if self.kernel.is_listed else [a]), *rest]
             if coding.group == 1:
-                end = block(panel, 0, start)
+                end = block(panel, earlier, 0, start)
             else:
-                end = b.fold(0, coding.group, 1, start, partial(block, panel))
+                end = b.fold(0, coding.group, 1, start, partial(block, panel, earlier))
             a = b.offset(a, given.stride, I64) if self.kernel.is_listed else end[0]
             return self._down_panel(panel, depth * coding.group + coding.low_start), a, *end[-2:]
 

@@ -25,6 +25,8 @@ def multiplier(site: CallSite, plan: Plan, a: Block, b: Block, most_rows: Size) 
         room = plan.depth * format.coding.group * _expanded(format).coding.words * plan.width
     elif format and not plan.instruction.unit.computes:
         room = most_rows * plan.width
+    elif format and not format.is_verbatim:
+        room = plan.depth * format.coding.span // format.ways * plan.width
     sizes = keep.signed(a.stride), keep.size(b.pitch), keep.size(site.reserve(F32, room))
     return keep.close(
         Multiply(replace(plan, rows=0, depth=0, panels=0), a.by_columns, a.is_listed, *sizes)
@@ -114,7 +116,10 @@ class Multiply(ClosureRoutine):
         elif not instruction.unit.computes:
             self._block_by_block(frame, format, step)
         elif format.narrows_left:
-            multiply_blocks(frame, format, *operands)
+            panel = replace(
+                step.panel, decoded=None if format.is_verbatim else frame.room(self.room)
+            )
+            multiply_blocks(frame, format, step.left, panel, *operands[2:])
         else:
             # Widening in registers is repeated for each tile, so it suits one tile's rows.
             is_one_tile = b.size(step.rows) <= instruction.height

@@ -12,12 +12,13 @@ from tilewright.ir.formats import GRANULE, LONGEST_BIASED, NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.ir.sizes import Size, ceil_div, known_le, minimum
 from tilewright.kernels.blocks import CACHE_LINE
+from tilewright.kernels.products.decoding import DecodePanel
 from tilewright.kernels.products.microkernel import SHORT_BLOCK, Microkernel
 from tilewright.kernels.products.strips import StripKernel
 from tilewright.kernels.routines import Frame
 from tilewright.records import record
 from tilewright.targets import ProductInstruction
-from tilewright.targets.tiles import tiled_for_decoding
+from tilewright.targets.tiles import rows_to_decode_once, tiled_for_decoded
 from tilewright.vector.ir import Value
 from tilewright.vector.strips import StripInstruction
 
@@ -47,6 +48,8 @@ class Panel:
     """How many to multiply, if not all. Any more are in the panels that follow this one's end."""
     product_width: int | None = None
     """The length of the product's rows, if it is more than `width`."""
+    decoded: Value | None = None
+    """Room for its values as the instruction takes them, if it does not hold them so."""
 
 
 def multiply(
@@ -88,7 +91,8 @@ def _call(
     b, x, prefetches = frame.b, a.instruction, panel.upcoming is not None
     widths = panel.width, panel.columns or panel.width, panel.product_width or panel.width
     layout = panel.dtype, *widths, a.by_columns, prefetches, format, a.is_listed
-    addresses = a.address, panel.address, product, panel.upcoming or panel.address
+    others = (address or panel.address for address in (panel.upcoming, panel.decoded))
+    addresses = a.address, panel.address, product, *others
 
     def call(kernel: Microkernel) -> tuple[()]:
         # Spread over all the tiles of the block, so that the memory system is never flooded.
@@ -96,17 +100,21 @@ def _call(
         frame.call(kernel, *addresses, a.stride, rows, *depth, resume, pace)
         return ()
 
-    if format and (tall := tiled_for_decoding(x, format)):
-        few, many = Microkernel(x, *layout), Microkernel(tall, *layout)
-        b.branch(b.size(rows) >= tall.height, lambda: call(many), lambda: call(few))
-        return
-    if not isinstance(x, StripInstruction):
-        call(Microkernel(x, *layout))
-        return
-    few, many = Microkernel(x.few_rows, *layout), StripKernel(x, *layout)
-    steps = depth[0] * (format.steps_per_word if format else 1)
-    spare = minimum(rows - x.fewest_rows, steps - x.fewest_steps)
-    if many.is_possible and not known_le(spare, -1):
-        b.branch(b.size(spare) >= 0, lambda: call(many), lambda: call(few))
+    def decode_first() -> tuple[()]:
+        assert format and panel.decoded
+        frame.call(DecodePanel(format, panel.width), panel.address, panel.decoded, *depth)
+        instruction = tiled_for_decoded(few.instruction, format, frame.target)
+        return call(replace(few, instruction=instruction, is_decoded=True))
+
+    few = Microkernel(x.few_rows if isinstance(x, StripInstruction) else x, *layout)
+    if isinstance(x, StripInstruction):
+        many, steps = StripKernel(x, *layout), depth[0] * (format.steps_per_word if format else 1)
+        spare = minimum(rows - x.fewest_rows, steps - x.fewest_steps)
+        if many.is_possible and not known_le(spare, -1):
+            b.branch(b.size(spare) >= 0, lambda: call(many), lambda: call(few))
+            return
+    if format and panel.decoded:
+        is_repaid = b.size(rows) > rows_to_decode_once(few.instruction, format)
+        b.branch(is_repaid, decode_first, lambda: call(few))
     else:
         call(few)
