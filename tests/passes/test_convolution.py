@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.kernels.test_convolution import CASES, Case, convolution, direct, dynamic, operands
+from tests.kernels.test_convolution import (
+    CASES,
+    Case,
+    convolution,
+    direct,
+    dynamic,
+    operands,
+)
 from tests.support import assert_close, program_of, random_array
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
@@ -106,6 +113,15 @@ def tile_for(case, first_weight=1):
 )
 def test_winograd_needs_channels_and_pixels(side, inputs, outputs, tile):
     assert tile_for(Case((1, side, side, inputs), (3, 3, inputs, outputs), (1, 1))) == tile
+
+
+@pytest.mark.parametrize(("precision", "is_tiled"), [(16, True), (8, False)])
+def test_winograd_beats_16_bits_on_an_image_of_any_size(precision, is_tiled):
+    case = Case((1, 56, 56, 32), (3, 3, 32, 32), (1, 1))
+    program = convolution(case, operands(case)[1], dynamic(case.image))
+    run_passes(program, Context(find_target("x86-64-avx512+avx512vnni"), precision=precision))
+    bodies = (x.op.body for x in program.graph.nodes() if isinstance(x.op, ops.Kernel))
+    assert any(isinstance(x.op, Winograd) for body in bodies for x in body.nodes()) == is_tiled
 
 
 def test_winograd_is_not_for_an_infinite_weight():

@@ -19,7 +19,7 @@ from tilewright.ir.sizes import Size, ints, is_static, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
-from tilewright.passes.narrow.formats import speed_of
+from tilewright.passes.narrow.formats import BLOCK_COST, speed_of
 from tilewright.plans.products import NARROW_PANEL, Plan
 from tilewright.plans.winograd import (
     DEEP_TILE,
@@ -38,8 +38,8 @@ TRANSFORM_COST = 7
 FETCH_COST = 12
 """To fetch one weight from memory, which overlaps with the arithmetic."""
 
-TYPICAL_PIXELS = 196
-"""Assumed for an image whose sides are not fixed."""
+TYPICAL_PIXELS = 256
+"""Assumed for an image whose sides are not fixed. Tiles cover so many without waste."""
 
 LEAST_GAIN = 1.25
 LEAST_STRIDED_GAIN = 1.6
@@ -80,6 +80,7 @@ def choose_tiles(node: Node, target: Target, precision: int) -> tuple[Tiling, ..
     speed, share = speed_of(target, precision), precision / FULL_PRECISION
     if inputs < GRANULE:
         speed = share = 1
+    speed = max(speed * inputs / (inputs + BLOCK_COST / 2), 1)  # Each pixel has a scale.
     direct = prod(window) * max(batch * prod(sides) / speed, FETCH_COST * share)
     best = min(_candidates(conv, window), key=cost, default=None)
     gain = LEAST_STRIDED_GAIN if sum(x > 1 for x in conv.strides) > 1 else LEAST_GAIN
