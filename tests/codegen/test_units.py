@@ -41,7 +41,7 @@ def test_sharing(first, second, units):
 @pytest.mark.parametrize("kind", Description.__subclasses__(), ids=lambda kind: kind.__name__)
 def test_each_kind_of_kernel_names_an_emitter_that_takes_what_it_is_given(kind):
     first, description, *_ = signature(
-        resolve_name(f"tilewright.kernels.{kind.emitter}")
+        resolve_name(f"tilewright.kernels.{kind.emitter}"), eval_str=True
     ).parameters.values()
     assert first.annotation is (CallSite if kind.is_arranged else Task)
     assert issubclass(kind, description.annotation)

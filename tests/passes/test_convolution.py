@@ -3,14 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.test_convolution import (
-    CASES,
-    Case,
-    convolution,
-    direct,
-    dynamic,
-    operands,
-)
+from tests.kernels.test_convolution import CASES, Case, convolution, direct, dynamic, operands
 from tests.support import assert_close, program_of, random_array
 from tilewright.ir import ops
 from tilewright.ir.builder import Builder
