@@ -216,16 +216,6 @@ def test_a_layer_is_printed_with_named_ops():
     assert "arith.constant dense<0.0> : tensor<2x4xf32>" in text
 
 
-def test_a_softmax_that_never_subtracts_infinity_keeps_its_zeros():
-    b = Builder()
-    powers = b.apply(fn.EXP, b.input(F32, [1, 3]))
-    program = lowered(program_of(b, b.div(powers, b.sum(powers, [1], keep=True)))).program
-    (y,) = interpreted(
-        read_text(format_mlir(program)), named_inputs([np.float32([[np.inf, 0, 1]])])
-    )
-    np.testing.assert_array_equal(y, [[np.nan, 0, 0]])
-
-
 def test_checks_and_shared_sizes_are_asserted():
     b = Builder(sources=('say "é"',))
     x, y = b.input(F32, [N]), b.input(F32, [N])

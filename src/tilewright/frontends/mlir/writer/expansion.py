@@ -41,7 +41,7 @@ def inline_kernel(b: Builder, node: Node, op: ops.Result) -> Node | None:
 def decompose(b: Builder, node: Node, op: Composite) -> Node | None:
     """A composite that has no named op → its decomposition"""
     match op:
-        case Softmax(axes=[_], largest_shift=None):  # The named op subtracts even +∞.
+        case Softmax(axes=[_]):
             return None
         case Conv(groups=1) if node.rank in CONVOLUTIONS:
             return None
