@@ -223,6 +223,9 @@ def main() -> int:
     torch.set_grad_enabled(False)
     # Random operators are wrapped to hide what they do to the generator, and Dynamo would stop.
     common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    # Dynamo would flush the CPU's caches after each trace, to time its guards.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    torch._dynamo.config.log_compilation_metrics = False
     if settings.interpret:
         torch_backend.compile_program = interpreted
     chosen = [op for op in operators if op.name in (settings.names or [op.name])]
