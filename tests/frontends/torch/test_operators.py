@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+import tilewright as tw
+
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 pytestmark = pytest.mark.slow
@@ -247,6 +249,22 @@ def test_sizes_are_divided_by_negative_numbers(programs):
     compiled = torch.compile(ranges, **BACKEND, fullgraph=True, dynamic=True)
     for arguments in (40, -7, -3), (9, 5, -2), (4, 4, -1), (-9, 70, 4):
         torch.testing.assert_close(compiled(*arguments), ranges(*arguments))
+
+
+def test_a_histogram_whose_range_varies_may_be_given_none(interpreted, programs):
+    x = torch.randn(20)
+    compiled = torch.compile(lambda *ends: x.histc(5, *ends), backend="tilewright", dynamic=True)
+    with pytest.warns(tw.FallbackWarning, match="fixed range"):
+        torch.testing.assert_close(compiled(0, 0), x.histc(5))
+
+
+def test_ties_give_positions_of_the_right_values(interpreted, programs):
+    def best(x):
+        return x.topk(3, 1), x.kthvalue(2, 1, keepdim=True)
+
+    x = torch.randint(4, (5, 10, 5))
+    for ours, theirs in zip(torch.compile(best, **BACKEND)(x), best(x), strict=True):
+        assert ours.values.equal(theirs.values) and x.gather(1, ours.indices).equal(theirs.values)
 
 
 def test_evenly_spaced_integers(programs):
