@@ -267,13 +267,18 @@ def test_ties_give_positions_of_the_right_values(interpreted, programs):
         assert ours.values.equal(theirs.values) and x.gather(1, ours.indices).equal(theirs.values)
 
 
-def test_evenly_spaced_integers(programs):
-    def spaced(end):
-        cases = (4.3, 1, 50), (0, 2**25 + 3, 4), (0, end, 12)
-        return [torch.linspace(*case, dtype=torch.int64) for case in cases]
+def test_evenly_spaced_integers_are_rounded_by_eager_mode(interpreted, programs):
+    def fixed(x):
+        cases = (4.3, 1, 50), (0, 2**25 + 3, 4), *((-9, n, 23) for n in range(-20, 50, 3))
+        return [x + torch.linspace(*case, dtype=torch.int64) for case in cases]
 
-    end = torch.tensor(99.9)
-    torch.testing.assert_close(torch.compile(spaced, **BACKEND)(end), spaced(end))
+    def up_to(end):
+        return torch.linspace(0, end, 12, dtype=torch.int64) + 1
+
+    x, end = torch.tensor(1), torch.tensor(99.9)
+    torch.testing.assert_close(torch.compile(fixed, **BACKEND)(x), fixed(x))
+    with pytest.warns(tw.FallbackWarning, match="linspace"):
+        torch.testing.assert_close(torch.compile(up_to, backend="tilewright")(end), up_to(end))
 
 
 def test_a_transposed_convolution_follows_a_window_that_changes(programs):

@@ -24,11 +24,12 @@ def decompositions() -> dict[Any, Any]:
     """What tracing should expand: everything that has no lowering of its own."""
     table = torch.export.default_decompositions().materialize()
     table |= torch._decomp.get_decompositions([getattr(torch.ops.aten, x) for x in _DECOMPOSED_TOO])
+    kept = {x: expand for x, expand in table.items() if not (lowering_of(x) or _is_random(x))}
     for name, mend in _MENDED.items():
         packet = getattr(torch.ops.aten, name)
         for target in table.keys() & {getattr(packet, x) for x in packet.overloads()}:
-            table[target] = partial(mend, table[target])
-    return {x: expand for x, expand in table.items() if not (lowering_of(x) or _is_random(x))}
+            kept[target] = partial(mend, table[target])
+    return kept
 
 
 def _is_random(target: Any) -> bool:
@@ -41,17 +42,13 @@ def _keeping_format(expand: Callable[..., Any], x: Tensor, *args: Any) -> Tensor
     return expand(x, *args).contiguous(memory_format=suggest_memory_format(x))
 
 
-def _between_integers(expand: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
-    """For integers, eager mode truncates the two ends, and steps between them in f64."""
+def _unless_integers(expand: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     dtype = kwargs.get("dtype")
-    if dtype is None or not is_integer_dtype(dtype):
-        return expand(*args, **kwargs)
-    ends = (x.to(dtype) if isinstance(x, torch.Tensor) else torch.sym_int(x) for x in args[:2])
-    return expand(*ends, *args[2:], **kwargs | {"dtype": torch.float64}).to(dtype)
+    return NotImplemented if dtype and is_integer_dtype(dtype) else expand(*args, **kwargs)
 
 
-_MENDED: dict[str, Callable[..., Tensor]] = {
-    "linspace": _between_integers,
+_MENDED: dict[str, Callable[..., Any]] = {
+    "linspace": _unless_integers,
     "max_unpool2d": _keeping_format,
 }
 """Where PyTorch's decomposition differs from its eager operator."""

@@ -19,9 +19,8 @@ from tilewright.ir.sizes import Size
 def histogram(b: Builder, call: Call, x: Node, bins: Size, low: Any, high: Any) -> Node:
     """One more bin takes NaN, and whatever is out of range."""
     is_fixed = all(isinstance(end, int | float) for end in (low, high))
-    if (
-        x.dtype not in (F32, F64) or not is_fixed or low == high
-    ):  # Equal ends mean the data's range.
+    # Equal ends mean the data's range.
+    if x.dtype not in (F32, F64) or not is_fixed or low == high:
         raise UnsupportedError("a histogram needs f32 or f64, and a fixed range")
     x = b.reshape(x, [x.type.count])
     low, high, count = (typed(b, y, x.dtype) for y in (low, high, bins))

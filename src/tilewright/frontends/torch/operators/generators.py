@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import UnsupportedError
 from tilewright.frontends.torch.registry import Call, lowers, typed
@@ -31,6 +32,15 @@ def arange(b: Builder, call: Call, start: Operand, end: Operand, step: Operand, 
     dtype = F64 if call.dtype in FLOATS else I64
     steps = b.mul(b.cast(b.iota(call.shape, 0), dtype), typed(b, step, dtype))
     return b.add(steps, typed(b, start, dtype))
+
+
+@lowers("linspace.default")
+def spaced_integers(b: Builder, call: Call, *numbers: Any) -> Node:
+    """Whether eager mode truncates a point to the integer below depends on its CPU's rounding."""
+    if not all(isinstance(x, int | float) for x in numbers[:3]):
+        raise UnsupportedError("evenly spaced integers need fixed ends and a fixed count")
+    with _disable_current_modes():
+        return b.constant(torch.linspace(*numbers[:3], dtype=call.result.dtype).numpy())
 
 
 @lowers("prims.iota")
