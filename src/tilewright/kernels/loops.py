@@ -238,7 +238,7 @@ def _cycles(body: Graph) -> Size:
     for node in body.nodes():
         if isinstance(node.op, ops.Reduce):
             total += 2 * node.operands[0].type.count
-        elif isinstance(node.op, ops.Gather | ops.Pad):
+        elif isinstance(node.op, ops.Gather):
             total += 8 * node.type.count
         elif isinstance(node.op, ops.Transpose) and node.op.permutation[-1] != node.rank - 1:
             total += 32 * node.type.count

@@ -51,7 +51,9 @@ def launch_winograd(site: CallSite, kernel: WinogradKernel) -> Launch:
     # Each block reads all of the weights, and each group of panels repeats the transform.
     panels = ceil_div(node.shape[-1], plan.width)
     wanted = ceil_div(THREADS, maximum(tiles // FEWEST_TILES, 1))
-    together = layer.judged_together
+    # Panels are taken one by one only if whole tiles of them would leave threads too few rows.
+    has_rows = minimum(tiles * (panels // plan.abreast) // (FEWEST_TILES // 2 * THREADS), 1)
+    together = maximum(layer.judged_together, has_rows * plan.abreast)
     groups = Blocks.even(panels, minimum(wanted, panels // together), together)
     rows, depth = Blocks.even(tiles, ceil_div(tiles, most)), Blocks(layer.inputs, layer.inputs)
     cuts = Cuts(1, rows, minimum(tiles, most), node.shape[-1], groups, depth)
