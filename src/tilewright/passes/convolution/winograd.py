@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import F32
 from tilewright.ir.formats import GRANULE
 from tilewright.ir.graph import Node
 from tilewright.ir.layouts import MixAndPack, Pack, Unpack
-from tilewright.ir.sizes import Size, ints, is_static, round_up
+from tilewright.ir.sizes import Size, ints, is_static, known_le, product, round_up
 from tilewright.options import FULL_PRECISION
 from tilewright.passes.context import Context
 from tilewright.passes.convolution.filters import channel_weights, with_probes
@@ -25,6 +25,7 @@ from tilewright.plans.winograd import (
     DEEP_TILE,
     FEWEST_TILES,
     MOST_TILES,
+    SMALL_IMAGE,
     Tiling,
     Winograd,
     filter_transform,
@@ -109,14 +110,14 @@ def _fixed_or(size: Size, typical: int) -> int:
     return size if isinstance(size, int) else typical
 
 
-def _plan(context: Context, outputs: int, products: int) -> Plan:
+def _plan(context: Context, image: Node, axes: tuple[Tiling, ...], outputs: int) -> Plan:
     """Narrow panels are a little slower, but suit any threads, any targets and any outputs."""
     instruction = context.target.multiply_add(F32)
-    if (
-        products >= DEEP_TILE
-        or instruction.panel_width(outputs) <= NARROW_PANEL
-        or context.fleet[1:]
-    ):
+    sides = zip(axes, image.shape[1:-1], strict=True)
+    is_large = known_le(SMALL_IMAGE, product(side // (x.tile * x.stride) for x, side in sides))
+    is_deep = known_le(DEEP_TILE, prod(axis.positions for axis in axes) * image.shape[-1])
+    is_awkward = instruction.panel_width(outputs) <= NARROW_PANEL or len(context.fleet) > 1
+    if is_awkward or (is_deep and not is_large):
         return Plan.in_narrow_panels(instruction, outputs, F32)
     return Plan.of(instruction, outputs, F32)
 
@@ -129,7 +130,7 @@ def emit_winograd(
     if (weights := channel_weights(w.op.value)) is None:
         return None
     (inputs, outputs), positions = ints(w.shape[-2:]), prod(axis.positions for axis in axes)
-    plan = _plan(context, outputs, positions * inputs)
+    plan = _plan(context, image, axes, outputs)
     width, panels = plan.width, -(-outputs // plan.width)
     filters, weights = with_probes(w.op.value.reshape(-1, outputs), weights, panels * width)
     matrix = b.emit(ops.Constant(filters))
