@@ -60,9 +60,11 @@ def test_the_inner_loop_spills_no_vector(target, types, instruction, count):
 
 @pytest.mark.parametrize("outputs", [48, 64])
 def test_a_tile_of_several_panels_spills_no_vector(outputs):
-    case = Case((1, 16, 16, 64), (3, 3, 64, outputs))
+    case = Case((1, 18, 18, 128), (3, 3, 128, outputs))
     program = convolution(case, operands(case)[1], case.image)
-    loops = [x[0] for x in LOOP.finditer(lowered(program, "x86-64-avx512-linux").assembly)]
+    compiled = lowered(program, "x86-64-avx512-linux")
+    assert kernels_of(compiled)[0].description.anchor.op.plan.abreast == outputs // 16
+    loops = [x[0] for x in LOOP.finditer(compiled.assembly)]
     inner = [loop for loop in loops if loop.count("vfmadd") == 96]
     assert inner and not any(map(VECTOR_SPILL.search, inner))
 
