@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -43,19 +44,29 @@ def weights_buffers(sizes: Sequence[int]) -> list[Bytes]:
     return [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
 
+def call_libc(name: str, *words: int) -> int:
+    """For its functions on pages, which take and give only addresses and integers."""
+    function = _libc()[name]
+    function.restype = ctypes.c_ssize_t
+    return int(function(*map(ctypes.c_ssize_t, words)))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def mapped_file(file: io.BufferedReader, nbytes: int) -> Bytes:
     """Read-only, for as long as any view of it lives. Raises `OSError`."""
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ), np.uint8)
     # Python's own `mmap` would hold a descriptor, of which a process has few.
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype, size, start = ctypes.c_ssize_t, ctypes.c_size_t(nbytes), ctypes.c_int64(0)
-    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
+    address = call_libc("mmap", 0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages = _Pages(address, nbytes)
     # Not at exit, when a daemon thread may be in a run.
-    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    weakref.finalize(pages, call_libc, "munmap", address, nbytes).atexit = False
     return np.asarray(pages)
 
 

@@ -5,16 +5,14 @@ the same consecutive share of a matrix's panels in every step. So the pool copie
 such shares, and the copy takes the original's place.
 """
 
-import ctypes
 import mmap
 import os
 import sys
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 
 from tilewright.runtime import native
-from tilewright.runtime.memory import Bytes
+from tilewright.runtime.memory import Bytes, call_libc
 
 NODES = Path("/sys/devices/system/node")
 
@@ -43,22 +41,13 @@ def _spans_nodes() -> bool:
 
 def _touch_anew(constant: Bytes, threads: int) -> None:
     """Its whole pages, which become small ones. A huge one would hold many threads' shares."""
-    libc, address = _libc(), constant.ctypes.data
+    address = constant.ctypes.data
     start, end = address + -address % mmap.PAGESIZE, address + constant.size
     size = end - end % mmap.PAGESIZE - start
     kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    if (copy := libc.mmap(0, size, *kind, -1, 0)) == -1:
+    if (copy := call_libc("mmap", 0, size, *kind, -1, 0)) == -1:
         return
-    libc.madvise(copy, size, mmap.MADV_NOHUGEPAGE)
+    call_libc("madvise", copy, size, mmap.MADV_NOHUGEPAGE)
     native.functions().copy_by_shares(copy, start, size, threads)
-    if libc.mremap(copy, size, size, _TO_A_FIXED_ADDRESS, start) == -1:
-        libc.munmap(copy, size)
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc, word = ctypes.CDLL(None), ctypes.c_ssize_t
-    for name, count in ("mmap", 6), ("madvise", 3), ("mremap", 5), ("munmap", 2):
-        function = getattr(libc, name)
-        function.argtypes, function.restype = [word] * count, word
-    return libc
+    if call_libc("mremap", copy, size, size, _TO_A_FIXED_ADDRESS, start) == -1:
+        call_libc("munmap", copy, size)

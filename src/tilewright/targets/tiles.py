@@ -29,22 +29,21 @@ def tiled_for(instruction: ProductInstruction, columns: Size) -> ProductInstruct
 
     The usual tile would take those in panels of 32, and leave a third of its registers idle.
     """
-    (rows, widest), lanes = instruction.tile, instruction.shape.n
-    height = rows * widest // (WIDE_ROW * lanes)
+    tile = _wide_tile(instruction)
     needs_no_more_registers = type(instruction) in (ProductInstruction, DotProduct)
-    if not needs_no_more_registers or height < FEWEST_ROWS or not isinstance(columns, int):
+    if not needs_no_more_registers or not tile or not isinstance(columns, int):
         return instruction
-    wide = replace(instruction, tile=(height, WIDE_ROW * lanes))
+    wide = replace(instruction, tile=tile)
     usual_cost, wide_cost = (x.cost(x.panel_width(columns), columns) for x in (instruction, wide))
     return wide if wide_cost * LEAST_GAIN < usual_cost else instruction
 
 
 def tiled_for_panels(instruction: ProductInstruction, width: int, count: int) -> ProductInstruction:
     """With a tile that spans several of `count` panels. Those left over are taken one by one."""
-    (rows, widest), lanes = instruction.tile, instruction.shape.n
+    rows, widest = instruction.tile
     tiles = [(rows, n * width) for n in range(widest // width, 0, -1)]
-    if (height := rows * widest // (WIDE_ROW * lanes)) >= FEWEST_ROWS:
-        tiles.append((height, WIDE_ROW * lanes))
+    if wide := _wide_tile(instruction):
+        tiles.append(wide)
 
     def cost(tile: tuple[int, int]) -> float:
         rest = count * width % tile[1]
@@ -87,6 +86,13 @@ def tiled_for_decoded(
 def rows_to_decode_once(instruction: ProductInstruction, format: NumberFormat) -> int:
     """With more, a panel is decoded once into memory, and not in registers for each tile."""
     return instruction.height * (8 if _is_simple(format) else 2)
+
+
+def _wide_tile(instruction: ProductInstruction) -> tuple[int, int] | None:
+    """The same sums in wide rows, if that leaves enough of those."""
+    width = WIDE_ROW * instruction.shape.n
+    height = prod(instruction.tile) // width
+    return (height, width) if height >= FEWEST_ROWS else None
 
 
 def _is_simple(format: NumberFormat) -> bool:

@@ -14,6 +14,11 @@ from tilewright.vector.builder import Builder, Values
 from tilewright.vector.ir import INDEX, POINTER, Operand, Type, Value
 
 
+def group_rows(format: NumberFormat, depth: Value) -> Value:
+    """The rows of a panel that one group takes, if each block's low plane has `depth` of them."""
+    return depth * format.coding.group + format.coding.low_start
+
+
 class StoredBlock:
     """Block `number` of the group at `address`, in a panel of `width` columns.
 
@@ -165,7 +170,7 @@ class DecodePanel(Routine):
         )
         read = partial(b.load, Type(U32, (lanes,)))
         with b.loop(0, groups) as group, b.loop(0, coding.group) as number:
-            start = b.offset(panel, group * (depth * coding.group + coding.low_start) * width, U32)
+            start = b.offset(panel, group * group_rows(self.format, depth) * width, U32)
             blocks = {
                 j: StoredBlock(
                     b, frame.target, self.format, width, read, b.offset(start, j, U32), number

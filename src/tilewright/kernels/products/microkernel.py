@@ -15,7 +15,7 @@ from tilewright.ir.formats import NumberFormat
 from tilewright.ir.formats.codings import WORD_BITS
 from tilewright.kernels.blocks import CACHE_LINE
 from tilewright.kernels.products import words
-from tilewright.kernels.products.decoding import StoredBlock
+from tilewright.kernels.products.decoding import StoredBlock, group_rows
 from tilewright.kernels.routines import Frame, Routine
 from tilewright.records import record
 from tilewright.targets import ProductInstruction, Target
@@ -249,7 +249,7 @@ class _Tile:
             else:
                 end = b.fold(0, coding.group, 1, start, partial(block, panel, earlier))
             a = b.offset(a, given.stride, I64) if self.kernel.is_listed else end[0]
-            return self._down_panel(panel, depth * coding.group + coding.low_start), a, *end[-2:]
+            return self._down_panel(panel, group_rows(format, depth)), a, *end[-2:]
 
         # An A in f32 has no header with the sums that offsets need, so it takes whole weights.
         is_whole = bool(coding.offset) and not format.narrows_left
@@ -357,5 +357,5 @@ class _Tile:
         """Of this block of K."""
         rows, format = self.given.depth, self.kernel.format
         if format:
-            rows = self.given.groups * (rows * format.coding.group + format.coding.low_start)
+            rows = self.given.groups * group_rows(format, rows)
         return rows * (self.kernel.width * self.b_word.itemsize)

@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.ir.dtypes import F32, I32, I64, U32, DType
 from tilewright.ir.formats import NumberFormat
 from tilewright.kernels.blocks import CACHE_LINE
-from tilewright.kernels.products.decoding import StoredBlock
+from tilewright.kernels.products.decoding import StoredBlock, group_rows
 from tilewright.kernels.products.microkernel import Arguments, Microkernel
 from tilewright.kernels.routines import Frame
 from tilewright.records import record
@@ -196,7 +196,7 @@ class _ScaledBlock(_Block):
         self.format, self.header = format, format.left_header
         depth = kernel.stored_depth(b, format)
         steps = b.value(depth * format.steps_per_word)
-        size = b.value((depth * coding.group + coding.low_start) * self.row_bytes)
+        size = b.value(group_rows(format, depth) * self.row_bytes)
         start, read = b.offset(given.panel, group * size), partial(b.load, self.vector.of(U32))
         self.blocks = {
             j: StoredBlock(b, frame.target, format, width, read, b.offset(start, j, U32), number)

@@ -13,7 +13,6 @@ from tilewright.ir.convolution import Patches, outputs_abreast
 from tilewright.ir.dtypes import F32
 from tilewright.ir.folding import scalar_of
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.ops import Transpose
 from tilewright.ir.sizes import Size, known_le, product
 from tilewright.passes.budgets import bits_for
 from tilewright.passes.context import Context, Remark
@@ -89,7 +88,7 @@ def _as_matrices(b: Builder, w: Node, groups: int) -> Node:
     Filters that arrive by output in each run are not transposed whole, but panel by panel.
     """
     depth, outputs = product(w.shape[:-1]), w.shape[-1] // groups
-    if isinstance(w.op, Transpose) and w.op.permutation[-1] == 0:
+    if isinstance(w.op, ops.Transpose) and w.op.permutation[-1] == 0:
         by_output = b.transpose(w.operands[0], [0, *w.op.permutation[:-1]])
         return b.transpose(b.reshape(by_output, (groups, outputs, depth)), [0, 2, 1])
     return b.move_axis(b.reshape(w, (depth, groups, outputs)), 1, 0)
